@@ -42,7 +42,7 @@ class Config:
     block: int = 128
     stages: int = 2
     overlap: bool = True  # A block's Q·K is issued with the last one's P·V, which takes registers for both.
-    lead: int = 0  # With `overlap`, each lane weighs this many scores, a multiple of 8, while P·V still runs.
+    lead: int = 0  # Each lane first weighs this many scores, a multiple of 8: under P·V, or to need fewer registers.
     turns: bool = True  # Warpgroups issue their MMAs in a fixed rotation.
     query_registers: bool = False  # 16 bits only
     period: int = 1  # Blocks that FP8 MMAs sum by themselves: a power of two, and 1 without `overlap`.

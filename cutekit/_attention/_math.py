@@ -181,7 +181,8 @@ class Tile:
             if column:
                 wait_for_wgmma(self.fresh)
                 self._promote(column - width)
-            part = SharedTile(value.dtype, (width, value.shape[1])).at(value.address + column * value.span)
+            slot = value.slot * (self.config.head_size // width)
+            part = SharedTile(value.dtype, (width, value.shape[1])).at(value.address + column * value.span, slot)
             wgmma(
                 self.fresh, self.weights, part, accumulate=self.accumulate if period == 1 else block & period - 1 != 0
             )

@@ -9,6 +9,7 @@ from cutekit.ops._attention_checks import Problem
 from cutekit.ops._tensors import dtype_name
 
 _FP8 = "float8_e4m3fn"
+_FULL_OF_REGISTERS = Config(_FP8, 128, warpgroups=3, overlap=False, lead=48, prepare=True, stages=3)  # Packs spill.
 # Each kernel, and the microseconds that it takes for one block of keys. Those in bfloat16 serve float16 too.
 TILES = {
     Config("bfloat16", 64, warpgroups=3, stages=3): 1.35,
@@ -21,6 +22,7 @@ TILES = {
     Config(_FP8, 64, warpgroups=1, stages=4): 0.55,
     Config(_FP8, 128, period=2): 1.05,
     Config(_FP8, 128, lead=16, period=2, prepare=True, stages=3): 0.95,
+    _FULL_OF_REGISTERS: 1.38,
     Config(_FP8, 128, warpgroups=1, stages=4): 0.7,
     Config(_FP8, 256, overlap=False, turns=False, prepare=True): 1.7,
     Config(_FP8, 256, warpgroups=1, overlap=False): 1.3,
@@ -51,15 +53,17 @@ def choose(problem: Problem, causal: bool, longest_keys: int | None, sm_count: i
         if (tile.head_size, tile.is_fp8) != (problem.head_size, dtype == _FP8):
             continue
         # Packing heads fills the rows that few queries would leave empty. Each pack is a kernel of its own.
-        counts = {pack: math.ceil(group / pack) * math.ceil(queries * pack / tile.rows) for pack in _PACKS}
-        pack = next(pack for pack in _PACKS if counts[pack] <= 1.05 * min(counts.values()))
+        packs = (1,) if tile is _FULL_OF_REGISTERS else _PACKS
+        counts = {pack: math.ceil(group / pack) * math.ceil(queries * pack / tile.rows) for pack in packs}
+        pack = next(pack for pack in packs if counts[pack] <= 1.05 * min(counts.values()))
         tiles, most = counts[pack] * problem.kv_heads * problem.batch, math.ceil(most_keys / tile.block)
         loading = tiles * mean_keys * 2 * problem.head_size * problem.dtype.itemsize / _L2_BYTES
         value_bytes = problem.batch * (keys + problem.varies * tile.block) * problem.kv_heads * problem.head_size
         preparing = tile.prepare * (_KERNEL_MICROSECONDS + 2 * value_bytes / _MEMORY_BYTES)
+        mean_blocks = math.ceil(min(keys, mean_keys + causal * tile.rows / pack) / tile.block)  # with the diagonal's
         for splits in range(1, max(1, min(most, _MAX_SPLITS, 4 * sm_count // tiles)) + 1):
             longest = math.ceil(most / splits) * block_time + _TILE_MICROSECONDS
-            mean = math.ceil(mean_keys / tile.block) / splits * block_time + _TILE_MICROSECONDS
+            mean = mean_blocks / splits * block_time + _TILE_MICROSECONDS
             waves = tiles * splits / sm_count
             computing = max(longest, mean * (math.ceil(waves) if mean_keys > 0.9 * most_keys else waves))
             time = preparing + (computing**4 + loading**4) ** 0.25  # The two overlap, but not perfectly.
