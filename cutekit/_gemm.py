@@ -1,11 +1,8 @@
-"""What the Hopper and Blackwell GEMMs share: their arguments and launch, the loading warps and the split-K reduction.
+"""What the Hopper and Blackwell GEMMs share: their arguments and launch, the load warp and the split-K reduction.
 
 Here A is (M, K) and B is (N, K), each with two batch modes after those.
 """
 
-import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -13,11 +10,12 @@ from typing import Any, Literal, NamedTuple
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, const_expr, cute
 
+from cutekit._gemm_scales import SCALE_BLOCK, BlockScales, Side
 from cutekit.device._epilogue import Batch, Epilogue, EpilogueArguments, Matrix, Output, Strides
 from cutekit.device._fragment import Fragment
-from cutekit.device._memory import ELEMENT_BYTES, load_words
+from cutekit.device._memory import ELEMENT_BYTES
 from cutekit.device._partials import Partials
-from cutekit.device._pipeline import EmptyStage, Load, Producer, Stage
+from cutekit.device._pipeline import Load, Producer
 from cutekit.device._scheduler import Place, Schedule, TileScheduler, Work
 from cutekit.device._threads import (
     WARP,
@@ -25,16 +23,14 @@ from cutekit.device._threads import (
     cluster_arrive,
     cluster_wait,
     in_cta,
-    lane_index,
     let_next_kernel_start,
     wait_for_previous_kernel,
     warp_index,
 )
 from cutekit.device._tile import SharedTile
 from cutekit.device._tma import MapExtents, TmaTensor
-from cutekit.device._trace import Value, loop, minimum, ptx, select, when
+from cutekit.device._trace import Value, loop, minimum, select, when
 
-SCALE_BLOCK = 128
 MAX_CLUSTER = 8
 _BATCH_MODES = 2
 _REDUCING_WARPS = 4
@@ -120,7 +116,7 @@ class Shape(NamedTuple):
     ctas: Value
     cluster_splits: Value  # CTAs that add their sums within a cluster, or 1
     prefetch: tuple[Prefetch, Prefetch]
-    policies: tuple[Value, Value, Value]  # L2 eviction, for A, B and the output
+    policies: tuple[Value, Value]  # L2 eviction, for A and B
 
 
 class Tensors(NamedTuple):
@@ -207,15 +203,15 @@ class GemmKernel:
         return self.config.tile[1]
 
     @property
-    def scale_grains(self) -> tuple[int, ...]:
-        """For A and B, how many rows of any tile are sure to share a block scale; 0 if there are none."""
-        sides = zip((self.spec.a, self.spec.b), (self.config.tile[0], self.warp_columns), strict=True)
-        return tuple(math.gcd(rows, x.scale_rows) if x.scale_rows else 0 for x, rows in sides)
+    def scales(self) -> BlockScales | None:
+        """The way of the block scales, if there are any."""
+        (a, b), (rows, columns) = (self.spec.a.scale_rows, self.spec.b.scale_rows), self.config.tile
+        return BlockScales((Side.of(a, rows, rows), Side.of(b, columns, self.warp_columns))) if a and b else None
 
     @property
-    def scale_words(self) -> tuple[int, ...]:
-        """How many block scales of A, and then of B, go with a stage."""
-        return tuple(grain and rows // grain for grain, rows in zip(self.scale_grains, self.config.tile, strict=True))
+    def scale_words(self) -> int:
+        """Side words that go with a stage."""
+        return self.scales.words if self.scales else 0
 
     def arguments(self) -> tuple[Any, ...]:
         """Examples of the run-time arguments."""
@@ -223,9 +219,9 @@ class GemmKernel:
         count, address = Int32(0), Int64(0)
         shape = Shape(
             count, count, extents, extents, extents, strides, (strides,) * 4, Schedule.example(), count, count,
-            (Prefetch(count, count),) * 2, (address,) * 3,
+            (Prefetch(count, count),) * 2, (address,) * 2,
         )  # fmt: skip
-        return *[address] * 8, Float32(0), Float32(0), shape
+        return *[address] * 7, Float32(0), Float32(0), shape, address
 
     @cute.jit
     def __call__(
@@ -237,10 +233,10 @@ class GemmKernel:
         scale_b: Int64,
         c: Int64,
         bias: Int64,
-        workspace: Int64,
         alpha: Float32,
         beta: Float32,
         shape: Any,
+        workspace: Int64,
         stream: CUstream,
     ) -> None:
         tensors = Tensors(
@@ -282,21 +278,10 @@ class GemmKernel:
                 wait_for_previous_kernel()
             for index in loop(0, work.steps):
                 k = work.step(index)
-                with producer.fill(words=False) as stage:
+                with producer.fill() as stage:
                     for side, tensor in enumerate((tensors.a, tensors.b)):
                         stage.load(side, tensor, (starts[side], k * self.tile_k, *batch), shape.policies[side])
         producer.finish()
-
-    def load_scales(
-        self, tiles: TileScheduler, fill: Callable[[], AbstractContextManager[EmptyStage]], args: EpilogueArguments
-    ) -> None:
-        """The warp that fetches block scales. Its small copies are slow to issue, and would hold up the load warp."""
-        wait_for_previous_kernel()
-        for work in tiles:
-            place = tiles.place(work.tile)
-            for index in loop(0, work.steps):
-                with fill() as stage:
-                    self._load_scales(stage, args, place, work.step(index))
 
     def _prefetch(self, tensors: Tensors, starts: tuple[Value, Value], batch: Batch, work: Work, shape: Shape) -> None:
         """L2 is coherent, so this is safe even while the previous kernel is still writing these tiles."""
@@ -305,30 +290,6 @@ class GemmKernel:
             turn = starts[other] // (self.config.tile[other] * self.cluster.shape[other]) & sharers - 1
             for index in loop(turn, minimum(work.steps, steps), sharers):
                 tensor.prefetch((starts[side], work.step(index) * self.tile_k, *batch), self.cluster.part(other))
-
-    def _load_scales(self, stage: EmptyStage, args: EpilogueArguments, place: Place, k: Value) -> None:
-        """Block scales are indexed (group of rows, block of K). Rows past the edge get zeros."""
-        lane, first_word = lane_index(), 0
-        for side, operand in enumerate((self.spec.a, self.spec.b)):
-            grain, words, scales = self.scale_grains[side], self.scale_words[side], args.terms[side]
-            row = place[side] + lane * grain
-            address, left = scales.address_of(row // operand.scale_rows, k, place.batch), args[side] - row
-            for at in range(0, words, WARP):
-                with when(at + WARP <= words or lane < words - at):
-                    stage.load_word(first_word + at + lane, address, at * grain < left)
-                # A running address, hidden from the compiler, which would keep each one in registers and spill.
-                (address,) = ptx("add.s64 $0, $0, $1;", scales.strides.row * WARP, updates=[address])
-            first_word += words
-
-    def _scales_at(self, stage: Stage, row: Value, column: Value, count: int) -> list[tuple[Value, Value]]:
-        """A's and B's block scales for each of a lane's `count` sums in the strip that starts there."""
-        lane_row, lane_column = self.fragment.lane_origin(lane_index())
-        a_rows, b_rows = self.scale_grains
-        keys = [(down // a_rows, across // b_rows) for down, across in map(self.fragment.offset, range(count))]
-        first_a, first_b = (row + lane_row) // a_rows, self.scale_words[0] + (column + lane_column) // b_rows
-        a = {i: load_words("shared", stage.side_address(first_a + i), 1)[0] for i in sorted({i for i, _ in keys})}
-        b = {j: load_words("shared", stage.side_address(first_b + j), 1)[0] for j in sorted({j for _, j in keys})}
-        return [(a[i], b[j]) for i, j in keys]
 
     def _add_cluster_splits(self, address: Value, warps: int, place: Place, output: Output, splits: Value) -> None:
         """Each CTA's first `warps` have written its partial sums at `address`. Each adds up a share of the tile."""

@@ -22,6 +22,7 @@ from cutekit.device._threads import (
     WARPGROUP,
     Cluster,
     give_up_registers,
+    lane_index,
     let_next_kernel_start,
     take_registers,
     wait_for_previous_kernel,
@@ -122,7 +123,7 @@ class _BlackwellGemm(GemmKernel):
 
     @property
     def threads(self) -> int:
-        return WARP * (self.roles.epilogue + (4 if self.trades_registers else 2 + any(self.scale_words)))
+        return WARP * (self.roles.epilogue + (4 if self.trades_registers else 2 + bool(self.scales)))
 
     @property
     def fragment(self) -> Fragment:
@@ -139,7 +140,7 @@ class _BlackwellGemm(GemmKernel):
         return max(tiles[:2], key=lambda tile: self._stages_beside(2 * self.roles.epilogue * tile.bytes))
 
     def _stages_beside(self, staging_bytes: int) -> int:
-        room = SHARED_BYTES - staging_bytes - 4 * _SCALE_STAGES * sum(self.scale_words) - _BARRIER_BYTES
+        room = SHARED_BYTES - staging_bytes - 4 * _SCALE_STAGES * self.scale_words - _BARRIER_BYTES
         stage = sum(load.plan.bytes_per_tile for load in self.loads) + 16
         return min(room // stage, self.config.stages or _MAX_STAGES)
 
@@ -153,8 +154,8 @@ class _BlackwellGemm(GemmKernel):
         operands = Pipeline.allocate(memory, stages, self.loads, 1, self.cluster, tcgen05="reads")
         count = min(_PROMOTED_ACCUMULATORS, TMEM_COLUMNS // columns) if self.spec.promote else 2
         accumulators = Pipeline.allocate(memory, count, (), warps, self.cluster, tcgen05="fills")
-        if any(self.scale_words):
-            scales = Pipeline.allocate(memory, _SCALE_STAGES, (), warps, side_words=sum(self.scale_words))
+        if self.scales:
+            scales = Pipeline.allocate(memory, _SCALE_STAGES, (), warps, side_words=self.scale_words)
         tmem = TensorMemory.allocate(memory, count * columns, warps, self.cluster, _TMEM_BARRIER)
         return _Memory(operands, accumulators, scales, tmem, staging, max(memory.bytes, tmem.least_shared_bytes))
 
@@ -229,10 +230,10 @@ class _BlackwellGemm(GemmKernel):
 
     def fill_scale_ring(self, tiles: TileScheduler, args: EpilogueArguments) -> None:
         """Block scales have a ring of their own, since they are needed after their operands have gone."""
-        if self.memory.scales is None:
+        if self.scales is None or self.memory.scales is None:
             return
         producer = self.memory.scales.producer()
-        self.load_scales(tiles, producer.fill, args)
+        self.scales.load(tiles, producer, args)
         producer.finish()
 
     def store_tiles(
@@ -248,7 +249,7 @@ class _BlackwellGemm(GemmKernel):
         warp, output, quarter = warp_index(), Output(self.spec.epilogue, args), self.config.tile[0] // 4
         rows = [(warp & 3) * quarter + row for row in range(0, quarter, self.fragment.rows)]
         first = (warp >> 2) * self.warp_columns if self.roles.epilogue == 8 else 0
-        writer = Writer.open(output, self.fragment, self.memory.staging, tensors.out, warp, shape.policies[2])
+        writer = Writer.open(output, self.fragment, self.memory.staging, tensors.out, warp)
         scales = self.memory.scales.consumer() if self.memory.scales else None
         tmem = self.memory.tmem.address()
         wait_for_previous_kernel()
@@ -284,9 +285,11 @@ class _BlackwellGemm(GemmKernel):
         totals = [Registers(self.totals // len(rows), fill=0.0) for _ in rows]
         for _ in loop(0, work.steps):
             factors: list[list[Value]] = [[] for _ in rows]
-            if scales:
+            if scales and self.scales:
                 stage = scales.wait()
-                factors = [[a * b for a, b in self._scales_at(stage, row, first, len(totals[0]))] for row in rows]
+                down, across = self.fragment.lane_origin(lane_index())
+                origins = [(row + down, first + across) for row in rows]
+                factors = [list(self.scales.read(stage, self.fragment, origin, len(totals[0]))) for origin in origins]
                 scales.release()
             sums = self._accumulator(tmem, accumulators.wait())
             for row, registers, factor in zip(rows, totals, factors, strict=True):

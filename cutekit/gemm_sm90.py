@@ -5,19 +5,23 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from cutlass import Int32, Int64, const_expr, cute
+from cutlass import Boolean, Int32, Int64, const_expr, cute
 
 from cutekit._gemm import GemmConfig, GemmKernel, GemmSpec, Shape, Tensors
+from cutekit.device._backlog import Backlog
 from cutekit.device._epilogue import Output
 from cutekit.device._fragment import MmaFragment
 from cutekit.device._memory import ELEMENT_BYTES, SHARED_BYTES, SharedMemory, shared_address
+from cutekit.device._partials import Partials
 from cutekit.device._pipeline import Consumer, Pipeline, Stage
 from cutekit.device._scheduler import Place, TileScheduler, Work
 from cutekit.device._threads import (
     WARP,
     WARPGROUP,
     give_up_registers,
+    lane_index,
     let_next_kernel_start,
+    pinned,
     signal_threads,
     sync_threads,
     take_registers,
@@ -101,12 +105,24 @@ class _HopperGemm(GemmKernel):
     def register_shares(self) -> tuple[int, int]:
         """Registers a thread for the loading warps, which need more to fetch scales, and for the math warps."""
         if self.config.warpgroups == 2:
-            return (40, 232) if any(self.scale_words) or self.sum_registers < 192 else (24, 240)
+            return (40, 232) if self.scales or self.sum_registers < 192 else (24, 240)
         return (32, 160) if self.config.warpgroups == 3 else (255, 255)
 
     @property
+    def backlog_registers(self) -> int:
+        """Registers in which a tile waits to be stored under the next one's MMAs. Ping-pong hides stores by itself."""
+        epilogue, sums = self.spec.epilogue, self.blocks * self.config.tile[1] // 2
+        if self.config.pingpong or not self.trades_registers or epilogue.store != "tma" or epilogue.reads_matrix:
+            return 0
+        spare = max(0, self.register_shares[1] - sums - epilogue.registers)
+        if self.spec.promote:  # It is empty again after one stage, so it takes only what would wait for a buffer.
+            staged = self._buffers(self.out_tile) * self.out_tile.bytes // (4 * WARP)
+            return min(spare, sums * self.out_tile.element_bytes // 4 - staged)
+        return spare
+
+    @property
     def threads(self) -> int:
-        return self.math_warps * WARP + (WARPGROUP if self.trades_registers else WARP * (1 + any(self.scale_words)))
+        return self.math_warps * WARP + (WARPGROUP if self.trades_registers else WARP * (1 + bool(self.scales)))
 
     @property
     def ctas_per_sm(self) -> int:
@@ -115,6 +131,11 @@ class _HopperGemm(GemmKernel):
     @property
     def fragment(self) -> MmaFragment:
         return MmaFragment()
+
+    @property
+    def partials(self) -> Partials:
+        """Promoting with scales reads three registers, which takes half as long again if two share a bank."""
+        return Partials(self.fragment, self.config.tile, crossed=self.scales is not None)
 
     @cached_property
     def out_tile(self) -> SharedTile:
@@ -130,7 +151,7 @@ class _HopperGemm(GemmKernel):
         return min(2, self.blocks * self.config.tile[1] // out_tile.shape[1])
 
     def _stages_beside(self, other_bytes: int) -> int:
-        stage = sum(load.plan.bytes_per_tile for load in self.loads) + 4 * sum(self.scale_words) + 16
+        stage = sum(load.plan.bytes_per_tile for load in self.loads) + 4 * self.scale_words + 16
         return min((SHARED_BYTES - other_bytes) // stage, self.config.stages or _MAX_STAGES)
 
     @cached_property
@@ -144,7 +165,7 @@ class _HopperGemm(GemmKernel):
                 f"{self.config} has {stages} stages, and the pipeline needs 2. Use more, or a smaller tile."
             )
         consumers = self.team * WARPGROUP // WARP
-        operands = Pipeline.allocate(memory, stages, self.loads, consumers, self.cluster, sum(self.scale_words))
+        operands = Pipeline.allocate(memory, stages, self.loads, consumers, self.cluster, self.scale_words)
         return _Memory(operands, staging, memory.bytes)
 
     @property
@@ -173,15 +194,14 @@ class _HopperGemm(GemmKernel):
                 give_up_registers(load_share)
             if warp == self.math_warps:
                 self.load_tiles(tiles, operands.producer(), tensors, shape)
-            if const_expr(any(self.scale_words)):  # noqa: SIM102  # The first is decided while tracing.
+            if const_expr(self.scales is not None):  # noqa: SIM102  # The first is decided while tracing.
                 if warp == self.math_warps + 1:
-                    self.load_scales(tiles, operands.producer().fill_words, args)
+                    self.scales.load(tiles, operands.producer(), args)  # type: ignore[union-attr]
         else:
             if const_expr(self.trades_registers):
                 take_registers(math_share)
-            self.multiply_and_store(
-                tiles, operands.consumer(), tensors, Output(self.spec.epilogue, args), shape, workspace
-            )
+            consumer = operands.consumer(pin=self.spec.promote)
+            self.multiply_and_store(tiles, consumer, tensors, Output(self.spec.epilogue, args), shape, workspace)
 
     kernel.set_name_prefix("cutekit_gemm_sm90", remove_cutlass_symbol=True, keep_mangled_name=False)
 
@@ -192,33 +212,41 @@ class _HopperGemm(GemmKernel):
         warp = warp_index()
         first_row = 0 if self.team == 1 else (warp >> 2) * self.blocks * WGMMA_ROWS
         strip_rows = [first_row + block * WGMMA_ROWS + (warp & 3) * self.fragment.rows for block in range(self.blocks)]
-        writer = Writer.open(output, self.fragment, self.memory.staging, tensors.out, warp, shape.policies[2])
+        writer = Writer.open(output, self.fragment, self.memory.staging, tensors.out, warp)
         if tensors.out is not None:
             tensors.out.prefetch_descriptor()
+        width, registers = self.config.tile[1], self.backlog_registers
+        backlog = Backlog(writer, strip_rows, width, registers) if registers else None
         wait_for_previous_kernel()
 
         for work in self._own_work(tiles, consumer):
-            sums = [Registers(self.config.tile[1] // 2) for _ in range(self.blocks)]
-            if not self.spec.promote:  # The tensor cores start first, and the tile's bookkeeping runs in their shadow.
-                self._start_stage(sums, consumer.wait(), first_row, accumulate=False)
+            sums, first = [Registers(width // 2) for _ in range(self.blocks)], consumer.wait()
+            # The tensor cores start first, and the tile's bookkeeping runs in their shadow.
+            self._start_stage(sums, first, first_row, accumulate=False)
+            if backlog and self.spec.promote:  # Promotion needs its registers.
+                backlog.store_all()
             place = tiles.place(work.tile)
-            strips = writer.prepare(
-                [place.row + row for row in strip_rows], place.column, self.config.tile[1], place.batch
-            )
+            strips = writer.prepare([place.row + row for row in strip_rows], place.column, width, place.batch)
             if self.spec.promote:
-                self._multiply_promoted(sums, work, consumer, first_row)
+                self._multiply_promoted(sums, first, work, consumer, first_row, strip_rows[0])
             else:
-                self._multiply_rest(sums, work, consumer, first_row)
-            with when(~work.is_split):
-                for block, values in enumerate(sums):
-                    strips.store(block, list(values))
+                self._multiply_rest(sums, work, consumer, first_row, backlog)
+            results = [list(values) for values in sums]
             with when(work.is_split & (shape.cluster_splits == 1)):
                 slot = self.workspace_slot(workspace, shape.schedule, work.item, self.cluster.rank())
-                for row, values in zip(strip_rows, sums, strict=True):
-                    self.partials.write("global", slot, row, list(values))
+                for row, values in zip(strip_rows, results, strict=True):
+                    self.partials.write("global", slot, row, values)
             if self.can_reduce_in_cluster:
                 with when(shape.cluster_splits > 1):
-                    self._reduce_in_cluster(place, strip_rows, sums, output, shape.cluster_splits)
+                    self._reduce_in_cluster(place, strip_rows, results, output, shape.cluster_splits)
+            if backlog:
+                backlog.put(strips, place, results, ~work.is_split)
+            else:
+                with when(~work.is_split):
+                    for block, values in enumerate(results):
+                        strips.store(block, values)
+        if backlog:
+            backlog.store_all()
         writer.finish()
 
     def _own_work(self, tiles: TileScheduler, consumer: Consumer) -> Iterator[Work]:
@@ -245,43 +273,64 @@ class _HopperGemm(GemmKernel):
         for block, registers in enumerate(sums):
             wgmma(registers, stage.tile(0), stage.tile(1), first_row + block * WGMMA_ROWS, accumulate)
 
-    def _multiply_rest(self, sums: list[Registers], work: Work, consumer: Consumer, first_row: Value) -> None:
-        """One stage's MMAs stay in flight while the next stage's are issued."""
+    def _multiply_rest(
+        self, sums: list[Registers], work: Work, consumer: Consumer, first_row: Value, backlog: Backlog | None
+    ) -> None:
+        """One stage's MMAs stay in flight while the next stage's are issued, and a piece of the last tile is stored."""
         for _ in loop(1, work.steps):
             self._start_stage(sums, consumer.wait(), first_row)
             wait_for_wgmma(pending=self.blocks)
             consumer.release()
+            if backlog:
+                backlog.store_one()
+        if backlog:
+            backlog.store_all()
         self._pass_turn(work)
         wait_for_wgmma(*sums)
         consumer.release()
 
-    def _multiply_promoted(self, sums: list[Registers], work: Work, consumer: Consumer, first_row: Value) -> None:
+    def _multiply_promoted(
+        self, sums: list[Registers], first: Stage, work: Work, consumer: Consumer, first_row: Value, first_strip: Value
+    ) -> None:
         """FP8 MMAs keep about 13 bits, so each stage's are added in float32, while other warpgroups' MMAs run."""
-        fresh = Registers(len(sums[0]))
+        fresh, ready = Registers(len(sums[0])), Registers(1, Boolean, fill=False)
         never = work.steps < 0  # Told that a block starts afresh, ptxas gives it registers of its own, and spills.
-        for totals in sums:
-            totals.assign([0.0] * len(totals))
-        for _ in loop(0, work.steps):
-            stage = consumer.wait()
+
+        # What the loop would otherwise work out afresh at each step, while the tensor cores wait.
+        first_row, (down, across) = cute.arch.make_warp_uniform(first_row), self.fragment.lane_origin(lane_index())
+        own_row = pinned(first_strip + down)
+
+        def read_scales(stage: Stage, block: int) -> Iterator[Value] | None:
+            origin = own_row + block * WGMMA_ROWS, across
+            return self.scales.read(stage, self.fragment, origin, len(fresh)) if self.scales else None
+
+        def scaled(parts: Registers, factors: Iterator[Value] | None) -> list[Value]:
+            return [part * factor for part, factor in zip(parts, factors, strict=True)] if factors else list(parts)
+
+        first_factors = [read_scales(first, block) for block in range(self.blocks)]
+        wait_for_wgmma(*sums)
+        consumer.release()
+        for totals, factors in zip(sums, first_factors, strict=True):
+            totals.assign(scaled(totals, factors))
+        for _ in loop(1, work.steps):
+            stage = consumer.wait(ready=ready[0])
             for block, totals in enumerate(sums):
-                row = first_row + block * WGMMA_ROWS
-                strip = row + (warp_index() & 3) * self.fragment.rows
                 # Before the MMAs: a load issued among them waits for the tensor cores, and holds up those behind it.
-                scales = self._scales_at(stage, strip, 0, len(fresh)) if any(self.scale_words) else None
+                factors, row = read_scales(stage, block), first_row + block * WGMMA_ROWS
                 wgmma(fresh, stage.tile(0), stage.tile(1), row, accumulate=never if block else False)
+                if block == self.blocks - 1:
+                    ready[0] = consumer.is_ready()
                 wait_for_wgmma(fresh)
-                factors = scales and [a * b for a, b in scales]
                 if block == self.blocks - 1:
                     consumer.release()
-                parts = (part * factor for part, factor in zip(fresh, factors, strict=True)) if factors else fresh
-                totals.assign([total + part for total, part in zip(totals, parts, strict=True)])
+                totals.assign([total + part for total, part in zip(totals, scaled(fresh, factors), strict=True)])
         self._pass_turn(work)
 
     def _reduce_in_cluster(
-        self, place: Place, strip_rows: list[Value], sums: list[Registers], output: Output, splits: Value
+        self, place: Place, strip_rows: list[Value], sums: list[list[Value]], output: Output, splits: Value
     ) -> None:
         """Each CTA has one item, so its stages are free to hold its sums. Then each adds up a share of the tile."""
         sync_threads(self.math_warps * WARP, _CONSUMERS_BARRIER)
         for row, values in zip(strip_rows, sums, strict=True):
-            self.partials.write("shared", shared_address(), row, list(values))
+            self.partials.write("shared", shared_address(), row, values)
         self._add_cluster_splits(shared_address(), self.math_warps, place, output, splits)

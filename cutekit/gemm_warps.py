@@ -132,7 +132,8 @@ class WarpGemm:
     def arguments(self) -> tuple[Any, ...]:
         """Examples of the run-time arguments."""
         count, factor = Int32(0), Float64(0) if self.epilogue.dtype == "float64" else Float32(0)
-        return *[Int64(0)] * 8, factor, factor, Shape(count, count, count, (Strides.example(),) * 7, Schedule.example())
+        shape = Shape(count, count, count, (Strides.example(),) * 7, Schedule.example())
+        return *[Int64(0)] * 7, factor, factor, shape, Int64(0)
 
     @cute.jit
     def __call__(
@@ -144,10 +145,10 @@ class WarpGemm:
         scale_b: Int64,
         c: Int64,
         bias: Int64,
-        workspace: Int64,
         alpha: Any,
         beta: Any,
         shape: Any,
+        workspace: Int64,
         stream: CUstream,
     ) -> None:
         self.kernel((a, b, out, scale_a, scale_b, c, bias), alpha, beta, shape).launch(

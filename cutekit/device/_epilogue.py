@@ -69,6 +69,11 @@ class Epilogue:
         """Whether some term has a value of its own for every element."""
         return any(term and term.by_row and term.by_column for term in self.terms)
 
+    @property
+    def registers(self) -> int:
+        """What a thread needs beside its sums in order not to spill."""
+        return 64 if self.reads_matrix else 48 if any(self.terms) or self.store != "tma" else 32
+
     def apply(self, total: Value, alpha: Value, beta: Value, terms: Sequence[Value | None]) -> Value:
         """The unrounded result for one sum, given the values of the terms at its element."""
         scale_a, scale_b, c, bias = terms

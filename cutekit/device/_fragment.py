@@ -22,8 +22,8 @@ class Fragment(Protocol):
     def offset(self, index: Value) -> tuple[Value, Value]:
         """The row and column of value `index`, relative to the lane's first."""
 
-    def write(self, tile: SharedTile, values: Sequence[Value]) -> None:
-        """Rounds the float32 values for as many columns as the row-major `tile` has, and stores them in it."""
+    def write_words(self, tile: SharedTile, words: Sequence[Value]) -> None:
+        """Stores the values for as many columns as the row-major `tile` has, as `pack` rounds them."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,11 @@ class MmaFragment:
 
     def write(self, tile: SharedTile, values: Sequence[Value]) -> None:
         """Rounds the float32 values for as many columns as the row-major `tile` has, and stores them in it."""
-        lane, words = lane_index(), pack(values, tile.dtype)
+        self.write_words(tile, pack(values, tile.dtype))
+
+    def write_words(self, tile: SharedTile, words: Sequence[Value]) -> None:
+        """As `write`, for values that `pack` has already rounded."""
+        lane = lane_index()
         if tile.element_bytes == 2:
             for i in range(0, len(words), 4):
                 address = tile.address_of(lane & 15, (lane >> 4) * 8 + i * 4)
@@ -70,6 +74,10 @@ class RowFragment:
 
     def write(self, tile: SharedTile, values: Sequence[Value]) -> None:
         """Rounds the float32 values for as many columns as the row-major `tile` has, and stores them in it."""
-        lane, words = lane_index(), pack(values, tile.dtype)
+        self.write_words(tile, pack(values, tile.dtype))
+
+    def write_words(self, tile: SharedTile, words: Sequence[Value]) -> None:
+        """As `write`, for values that `pack` has already rounded."""
+        lane = lane_index()
         for i in range(0, len(words), 4):
             store_words("shared", tile.address_of(lane, i * 4 // tile.element_bytes), words[i : i + 4])

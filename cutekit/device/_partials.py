@@ -23,10 +23,14 @@ class Partials:
     """A tile of float32 sums in bands 8 columns wide, which fragments write and rows read in whole sectors.
 
     It is added up in patches, which give each lane of a warp four neighbours in a row.
+
+    If `crossed`, each pair of neighbours is kept in reverse. A pair is stored from an even register and the next, so
+    this is what gives sums the register bank that an MMA's result for the same element does not have.
     """
 
     fragment: Fragment
     tile: tuple[int, int]
+    crossed: bool = False
 
     @property
     def bytes(self) -> int:
@@ -47,7 +51,8 @@ class Partials:
         start = address + self._offset(row + lane_row, first_column + lane_column)
         run = _RUN if self.fragment.offset(_RUN - 1) == (0, _RUN - 1) else 2
         for i in range(0, len(sums), run):
-            store_words(space, start + self._offset(*self.fragment.offset(i)), sums[i : i + run])
+            words = [sums[j ^ self.crossed] for j in range(i, i + run)]
+            store_words(space, start + self._offset(*self.fragment.offset(i)), words)
 
     def reduce(
         self,
@@ -78,5 +83,5 @@ class Partials:
 
         for n, (patch, (row, column)) in enumerate(zip(patches, origins, strict=True)):
             with when(patch < self.patches):
-                run = [totals[n * _RUN + i] for i in range(_RUN)]
+                run = [totals[n * _RUN + i ^ self.crossed] for i in range(_RUN)]
                 output.finish_and_store(run, place.row + row, place.column + column, place.batch)

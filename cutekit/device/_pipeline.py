@@ -9,15 +9,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from cutlass import Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from cutekit.device._memory import SharedMemory, shared_address
 from cutekit.device._tcgen05 import commit, fence_after_sync, fence_before_sync
-from cutekit.device._threads import WARP, Cluster, in_cta, lane_index, one_lane, sync_warp
+from cutekit.device._threads import Cluster, in_cta, lane_index, one_lane, pinned, sync_warp
 from cutekit.device._tile import SharedTile
 from cutekit.device._tma import EVICT_NORMAL, TmaTensor, publish_shared_writes
 from cutekit.device._trace import Registers, Value, loop, ptx, select, when
 
+BULK_WORDS = 4  # A bulk copy starts and ends on a multiple of this many.
 _BARRIER_BYTES = 8
 
 
@@ -48,6 +49,7 @@ class Pipeline:
     tiles: tuple[SharedTile, ...]
     full_arrivals: int
     tcgen05: Literal["reads", "fills"] | None = None
+    _base: Value | None = None  # of shared memory, if it is pinned
 
     @classmethod
     def allocate(
@@ -60,7 +62,7 @@ class Pipeline:
         side_words: int = 0,
         tcgen05: Literal["reads", "fills"] | None = None,
     ) -> "Pipeline":
-        """`consumer_warps` of each CTA read every stage. A stage has room for `side_words` words beside its tiles.
+        """`consumer_warps` of each CTA read every stage. Another warp puts `side_words` words beside its tiles.
 
         `tcgen05` says that one side is Blackwell's MMA warp, whose signals then wait for its MMAs to finish. If it
         "reads", it is the only consumer. If it "fills", a stage has no loads, and its index names an accumulator.
@@ -76,7 +78,7 @@ class Pipeline:
                 )
         tiles = [load.matrix or SharedTile.of(load.plan) for load in loads]
         written = cls.for_writers(memory, stages, tiles, 1, consumer_warps, side_words)
-        arrivals = 1 + (WARP if side_words else 0)
+        arrivals = 1 + bool(loads) if side_words else 1
         return replace(written, loads=tuple(loads), cluster=cluster, full_arrivals=arrivals, tcgen05=tcgen05)
 
     @classmethod
@@ -111,12 +113,16 @@ class Pipeline:
         """The filling side, for one warp."""
         return Producer(self, _Position(self.stages))
 
-    def consumer(self) -> "Consumer":
-        """The reading side, for each consumer warp."""
-        return Consumer(self, _Position(self.stages), _Position(self.stages))
+    def consumer(self, *, pin: bool = False) -> "Consumer":
+        """The reading side, for each consumer warp. `pin` spends two registers to spare a tight loop its S2Rs."""
+        pipeline = replace(self, _base=cute.arch.make_warp_uniform(shared_address())) if pin else self
+        return Consumer(pipeline, _Position(self.stages), _Position(self.stages), pinned(lane_index()) if pin else None)
+
+    def _at(self, offset: int) -> Value:
+        return shared_address(offset) if self._base is None else self._base + offset
 
     def _full(self, stage: Value) -> Value:
-        return shared_address(self.barrier_offset) + stage * _BARRIER_BYTES
+        return self._at(self.barrier_offset) + stage * _BARRIER_BYTES
 
     def _empty(self, stage: Value) -> Value:
         return self._full(stage) + self.stages * _BARRIER_BYTES
@@ -178,11 +184,11 @@ class Stage:
     def tile(self, which: int) -> SharedTile:
         """The tile of `loads[which]`."""
         tile = self.pipeline.tiles[which]
-        return tile.at(shared_address(self.pipeline.tile_offsets[which]) + self.index * tile.bytes)
+        return tile.at(self.pipeline._at(self.pipeline.tile_offsets[which]) + self.index * tile.bytes, self.index)
 
     def side_address(self, word: Value) -> Value:
         """Where a side word is."""
-        return shared_address(self.pipeline.side_offset) + (self.index * self.pipeline.side_words + word) * 4
+        return self.pipeline._at(self.pipeline.side_offset) + (self.index * self.pipeline.side_words + word) * 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -207,6 +213,18 @@ class EmptyStage(Stage):
         size = Int32(select(exists, 4, 0))
         ptx("cp.async.ca.shared.global [$0], [$1], 4, $2;", self.side_address(word), Int64(address), size)
 
+    def expect_words(self) -> None:
+        """Each lane that has called `load_word` calls this once it has started them all."""
+        ptx("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", self.pipeline._full(self.index))
+
+    def load_words(self, word: Value, address: Value, count: int) -> None:
+        """Starts copying a run of side words, which begins and ends on 16 bytes in both memories."""
+        full = self.pipeline._full(self.index)
+        text = f"cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], {4 * count}, [$2];"
+        with one_lane():
+            ptx(f"mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$0], {4 * count};", full)
+            ptx(text, self.side_address(word), Int64(address), full)
+
 
 @dataclass(frozen=True, eq=False)
 class Producer:
@@ -216,10 +234,9 @@ class Producer:
     _next: _Position
 
     @contextlib.contextmanager
-    def fill(self, *, words: bool = True) -> Iterator[EmptyStage]:
+    def fill(self) -> Iterator[EmptyStage]:
         """Waits for a free stage. The block starts each of its loads once; consumers see it when they all land.
 
-        Without `words`, another warp loads each stage's side words, in `fill_words`.
         If tcgen05 fills the stage, the block starts MMAs, and consumers see it when those finish.
         """
         stage, cluster = EmptyStage(self.pipeline, self._wait_until_free()), self.pipeline.cluster
@@ -238,15 +255,14 @@ class Producer:
                 f"This stage started loads {stage._loaded} of {len(self.pipeline.loads)}, so its barrier would count "
                 "the wrong bytes and hang. Call stage.load once for each."
             )
-        if words and self.pipeline.side_words:
-            _arrive_after_words(full)
 
     @contextlib.contextmanager
     def fill_words(self) -> Iterator[EmptyStage]:
-        """Waits for a free stage. The block calls only `load_word`."""
+        """Waits for a free stage. The block loads only side words."""
         stage = EmptyStage(self.pipeline, self._wait_until_free())
         yield stage
-        _arrive_after_words(self.pipeline._full(stage.index))
+        sync_warp()
+        ptx("@$1 mbarrier.arrive.shared::cta.b64 _, [$0];", self.pipeline._full(stage.index), lane_index() == 0)
 
     @contextlib.contextmanager
     def write(self) -> Iterator[Stage]:
@@ -283,15 +299,23 @@ class Consumer:
     pipeline: Pipeline
     _next: _Position
     _oldest: _Position
+    _lane: Value | None
 
-    def wait(self, *, uniform: bool = False) -> Stage:
-        """Waits until the next stage is full.
+    def is_ready(self) -> Value:
+        """Whether the next stage is full already. Ask while MMAs run, and pass the answer to `wait`."""
+        stage, lap = self._next.state
+        text = "mbarrier.test_wait.parity.shared::cta.b64 $0, [$1], $2;"
+        return ptx(text, self.pipeline._full(stage), lap, returns=[Boolean])[0]
+
+    def wait(self, *, uniform: bool = False, ready: Value | None = None) -> Stage:
+        """Waits until the next stage is full, unless it is known to be `ready`.
 
         `uniform` keeps its index in a uniform register. Use it if SASS shows an R2UR before each MMA.
         """
         stage, lap = self._next.state
         stage = cute.arch.make_warp_uniform(stage) if uniform else stage
-        wait_for_phase(self.pipeline._full(stage), lap)
+        with when(ready is None or ~ready):
+            wait_for_phase(self.pipeline._full(stage), lap)
         if self.pipeline.tcgen05:
             fence_after_sync()
         self._next.advance()
@@ -302,7 +326,7 @@ class Consumer:
 
         If tcgen05 reads the stage, it goes back once the MMAs started so far have finished.
         """
-        pipeline, lane = self.pipeline, lane_index()
+        pipeline, lane = self.pipeline, lane_index() if self._lane is None else self._lane
         empty = pipeline._empty(self._oldest.state[0])
         if pipeline.tcgen05 == "reads":
             commit(empty, pipeline.cluster, pipeline._sender_mask() if pipeline._senders() > 1 else None)
@@ -327,10 +351,6 @@ class Consumer:
         """Passes over stages that other warps consume. None may be held."""
         self._next.skip(count)
         self._oldest.skip(count)
-
-
-def _arrive_after_words(full: Value) -> None:
-    ptx("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", full)
 
 
 def wait_for_phase(barrier: Value, parity: Value) -> None:

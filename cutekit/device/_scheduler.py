@@ -7,7 +7,7 @@ from typing import NamedTuple
 from cutlass import Int32, Uint32, Uint64, cute
 
 from cutekit.device._threads import Cluster
-from cutekit.device._trace import Value, loop, minimum, ptx, select
+from cutekit.device._trace import Value, loop, maximum, minimum, ptx, select
 
 
 class Divisor(NamedTuple):
@@ -118,7 +118,10 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class TileScheduler:
-    """Iterates over this CTA's `Work`. All CTAs of a cluster take the same steps, even past the matrix's edge."""
+    """Iterates over this CTA's `Work`. All CTAs of a cluster take the same steps, even past the matrix's edge.
+
+    In a grid with more clusters than items, the first ones are idle.
+    """
 
     schedule: Schedule
     tile: tuple[int, int]
@@ -126,7 +129,9 @@ class TileScheduler:
 
     def __iter__(self) -> Iterator[Work]:
         s = self.schedule
-        first, clusters = (x[0] // self.cluster.size for x in (cute.arch.block_idx(), cute.arch.grid_dim()))
+        index, clusters = (x[0] // self.cluster.size for x in (cute.arch.block_idx(), cute.arch.grid_dim()))
+        spare = maximum(clusters - s.items, 0)
+        first = select(index < spare, s.items, index - spare)
         for item in loop(first, s.items, clusters):
             is_split = item >= s.whole
             split_tile, split = s.splits.divide(select(is_split, item - s.whole, 0))

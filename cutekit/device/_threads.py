@@ -80,6 +80,11 @@ def shuffle(value: Value, lane: Value) -> Value:
     return ptx("shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;", value, Int32(lane), returns=[Float32])[0]
 
 
+def pinned(value: Value) -> Value:
+    """The same integer, which ptxas must now keep in a register, since it cannot work a shuffle out again."""
+    return cute.arch.shuffle_sync(value, lane_index())
+
+
 def take_registers(count: int) -> None:
     """Raises this warpgroup's registers a thread to `count`, once others have given them up."""
     cute.arch.setmaxregister_increase(count)

@@ -28,12 +28,14 @@ class SharedTile:
 
     That mode is cut into panels of `span` bytes, the widest swizzle that divides it, and the panels follow each other.
     `address` is None until `at` gives the tile a place, which must be a multiple of `alignment`.
+    In a ring, `slot` counts the tiles before this one.
     """
 
     dtype: str
     shape: tuple[int, int]
     major: int = 1
     address: Value = None
+    slot: Value = 0
 
     def __post_init__(self) -> None:
         check_tile(self.dtype, self.shape, self.major)
@@ -55,7 +57,7 @@ class SharedTile:
     @property
     def T(self) -> "SharedTile":
         """The transpose, in the same memory."""
-        return SharedTile(self.dtype, (self.shape[1], self.shape[0]), 1 - self.major, self.address)
+        return SharedTile(self.dtype, (self.shape[1], self.shape[0]), 1 - self.major, self.address, self.slot)
 
     @property
     def element_bytes(self) -> int:
@@ -98,9 +100,9 @@ class SharedTile:
         gmem = tma.DynamicLayout(shape=(None,) * len(stride), stride=stride)
         return tma.plan(gmem, self.layout, self.shape, dtype=self.dtype, multicast=multicast)
 
-    def at(self, address: Value) -> "SharedTile":
+    def at(self, address: Value, slot: Value = 0) -> "SharedTile":
         """The same tile at a shared-memory address."""
-        return dataclasses.replace(self, address=address)
+        return dataclasses.replace(self, address=address, slot=slot)
 
     def unswizzled_offset(self, row: Value, column: Value) -> Value:
         """An element's byte offset before the swizzle, which is what a tensor-core descriptor holds."""

@@ -50,7 +50,8 @@ def wait_for_wgmma(*finished: Registers, pending: int = 0) -> None:
 def descriptor(tile: SharedTile, row: Value, k: int, version: int = 0) -> Value:
     """What the tensor cores read an operand through, from an element on. Blackwell's differs only in `version`, 1."""
     leading, stride = 16 if tile.major == 1 else tile.panel_bytes, 8 * tile.span  # between panels; groups of 8 rows
-    start = (tile.address + tile.unswizzled_offset(row, 0) & 0x3FFFF) >> 4
+    first = tile.address - tile.slot * tile.bytes  # All that differs from stage to stage is then one multiply-add.
+    start = ((first + tile.unswizzled_offset(row, 0) & 0x3FFFF) >> 4) + tile.slot * (tile.bytes >> 4)
     low = start + ((leading >> 4 << 16) + (tile.unswizzled_offset(0, k) >> 4))
     high = stride >> 4 | version << 14 | _SWIZZLE_CODES[tile.span] << 30
     return ptx(f"mov.b64 $0, {{$1, {high}}};", Int32(low), returns=[Int64])[0]

@@ -8,10 +8,10 @@ from cutlass import Int32, Int64
 
 from cutekit.device._epilogue import Batch, Output
 from cutekit.device._fragment import Fragment
-from cutekit.device._memory import SharedMemory, load_bits, shared_address, store_bits, widen
+from cutekit.device._memory import SharedMemory, load_bits, pack, shared_address, store_bits, widen
 from cutekit.device._threads import WARP, lane_index, shuffle, sync_warp
 from cutekit.device._tile import SharedTile
-from cutekit.device._tma import EVICT_NORMAL, TmaTensor, wait_for_stores
+from cutekit.device._tma import TmaTensor, wait_for_stores
 from cutekit.device._trace import Registers, Value, select
 
 
@@ -38,21 +38,14 @@ class Writer:
     staging: Staging | None
     tensor: TmaTensor | None
     warp: Value
-    policy: Value
     _buffer: Registers
 
     @classmethod
     def open(
-        cls,
-        output: Output,
-        fragment: Fragment,
-        staging: Staging | None,
-        tensor: TmaTensor | None,
-        warp: Value,
-        policy: Value = EVICT_NORMAL,
+        cls, output: Output, fragment: Fragment, staging: Staging | None, tensor: TmaTensor | None, warp: Value
     ) -> "Writer":
         """`warp` counts among the storing warps."""
-        return cls(output, fragment, staging, tensor, warp, policy, Registers(1, Int32, fill=0))
+        return cls(output, fragment, staging, tensor, warp, Registers(1, Int32, fill=0))
 
     def prepare(self, rows: Sequence[Value], column: Value, width: int, batch: Batch) -> "Strips":
         """Starts on the strips that begin at `rows`. Call it before the MMAs, which then hide its loads."""
@@ -75,7 +68,8 @@ class Writer:
         if self.tensor is not None:
             wait_for_stores()
 
-    def _store_chunk(self, results: Sequence[Value], row: Value, column: Value, batch: Batch) -> None:
+    def store(self, words: Sequence[Value], row: Value, column: Value, batch: Batch) -> None:
+        """Stores a `Strips.piece` that begins at an element of the output."""
         assert self.staging is not None
         buffers, index = self.staging.buffers, self._buffer[0]
         self._buffer[0] = select(index == buffers - 1, 0, index + 1)
@@ -83,11 +77,11 @@ class Writer:
         tile = tile.at(shared_address(self.staging.offset) + (self.warp * buffers + index) * tile.bytes)
         if self.tensor is not None:
             wait_for_stores(pending=buffers - 1)
-            self.fragment.write(tile, results)
-            self.tensor.store(tile.address, (row, column, *batch), self.policy)
+            self.fragment.write_words(tile, words)
+            self.tensor.store(tile.address, (row, column, *batch))
         else:
             sync_warp()
-            self.fragment.write(tile, results)
+            self.fragment.write_words(tile, words)
             sync_warp()
             self._copy_rows(tile, row, column, batch)
 
@@ -117,19 +111,22 @@ class Strips:
     batch: Batch
     _early: dict[tuple[int, Any], Value]
 
-    def store(self, strip: int, sums: Sequence[Value], first_column: int = 0) -> None:
-        """Finishes and stores a strip's sums from `first_column` on, in whole staging tiles."""
-        writer, fragment = self.writer, self.writer.fragment
-        first = first_column * fragment.rows // WARP
+    def store(self, strip: int, sums: Sequence[Value]) -> None:
+        """Finishes and stores a strip's sums, in whole staging tiles."""
+        writer = self.writer
         if writer.staging is None:
-            for index, total in enumerate(sums, first):
+            for index, total in enumerate(sums):
                 writer.output.store(self._results(strip, index, [total])[0], *self._element(strip, index), self.batch)
             return
-        width = writer.staging.tile.shape[1]
-        count = width * fragment.rows // WARP
-        for at in range(0, len(sums), count):
-            results = self._results(strip, first + at, sums[at : at + count])
-            writer._store_chunk(results, self.rows[strip], self.column + first_column + at // count * width, self.batch)
+        for column in range(0, len(sums) * WARP // writer.fragment.rows, writer.staging.tile.shape[1]):
+            writer.store(self.piece(strip, sums, column), self.rows[strip], self.column + column, self.batch)
+
+    def piece(self, strip: int, sums: Sequence[Value], column: int) -> list[Value]:
+        """Of a strip's sums, one staging tile from `column` on, finished and packed."""
+        assert self.writer.staging is not None
+        tile = self.writer.staging.tile
+        first, stop = (x * self.writer.fragment.rows // WARP for x in (column, column + tile.shape[1]))
+        return pack(self._results(strip, first, sums[first:stop]), tile.dtype)
 
     def _element(self, strip: int, index: int) -> tuple[Value, Value]:
         lane_row, lane_column = self.writer.fragment.lane_origin(lane_index())

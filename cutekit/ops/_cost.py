@@ -1,6 +1,8 @@
 """What the architectures' cost models share."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from cutekit._gemm import GemmConfig
 from cutekit.ops._gemm_problem import Problem
@@ -22,9 +24,14 @@ def count_tiles(problem: Problem, config: GemmConfig) -> int:
     return -(-problem.m // rows) * -(-problem.n // columns) * problem.batch_count
 
 
-def count_slots(config: GemmConfig, sm_count: int) -> int:
-    """Clusters that run at once."""
-    return max(1, sm_count // (config.cluster[0] * config.cluster[1]))
+def count_slots(size: Any, sm_count: int) -> Any:
+    """Clusters of `size` CTAs that run at once. Each must fit in one GPC, so those beyond pairs leave SMs idle."""
+    return np.maximum(1, (sm_count - (size > 2) * (sm_count // 11)) // size)
+
+
+def is_padded(ctas: Any, shorter_side: Any, sm_count: int) -> Any:
+    """Whether idle CTAs fill up the grid. Else these would crowd into few GPCs, whose bandwidth is what limits them."""
+    return (2 * ctas > sm_count) & (ctas < 0.8 * sm_count) & (shorter_side < 256)
 
 
 def count_steps(problem: Problem) -> int:

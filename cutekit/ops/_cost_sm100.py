@@ -4,6 +4,7 @@ Nothing here was measured. The rates come from the B200's data sheet; the consta
 """
 
 import dataclasses
+import math
 from collections.abc import Iterator
 
 from cutekit._gemm import MAX_CLUSTER
@@ -43,7 +44,7 @@ def candidates(problem: Problem, sm_count: int) -> Iterator[Candidate]:
         seen = problem.transposed() if config.swap else problem
         if is_narrow and seen.n > 2 * config.tile[1] or not _suits(seen, config.tile[1]):
             continue
-        tiles, slots = count_tiles(seen, config), count_slots(config, sm_count)
+        tiles, slots = count_tiles(seen, config), int(count_slots(math.prod(config.cluster), sm_count))
         for splits in _SPLITS:
             if splits == 1 or 0 < tiles % slots * splits <= slots and 2 * splits <= count_steps(problem):
                 # A cluster must fit in one GPC, so large ones leave some SMs idle.
@@ -61,7 +62,7 @@ def _suits(problem: Problem, columns: int) -> bool:
 def _estimate(problem: Problem, config: Config, sm_count: int) -> Candidate:
     (rows, columns), (ctas_m, ctas_n), steps = config.tile, config.cluster, count_steps(problem)
     tiles = count_tiles(problem, config)
-    waves, rest = divmod(tiles, count_slots(config, sm_count))
+    waves, rest = divmod(tiles, int(count_slots(math.prod(config.cluster), sm_count)))
     own_steps = waves * steps + bool(rest) * -(-steps // config.splits)
     operands = (problem.m + problem.n) * problem.k * problem.a.element_bytes
     out = problem.m * problem.n * problem.out.element_bytes

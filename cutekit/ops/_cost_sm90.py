@@ -144,7 +144,7 @@ def estimate(
     """The expected microseconds if M were `m`, and the index of the limit that decides them."""
     _, rows, columns, ctas_m, ctas_n, pingpong, warpgroups, a_lines, b_lines, store_slowdown, is_shallow = kernels
     tiles, steps, size = _count_tiles(problem, m, kernels), count_steps(problem), problem.a.element_bytes
-    waves, rest = np.divmod(tiles, np.maximum(1, sm_count // (ctas_m * ctas_n)))
+    waves, rest = np.divmod(tiles, np.where(ctas_m * ctas_n > 2, 120, sm_count) // (ctas_m * ctas_n))
     own_items, own_steps = waves + (rest > 0), waves * steps + (rest > 0) * np.ceil(steps / splits)
 
     step = rates.step + rates.mma * rows * columns + rates.operand_row * rows / 64 * (64 + columns)
@@ -152,7 +152,8 @@ def estimate(
     if size == 1 and (problem.scale_rows or not problem.fast_accum):
         waits = rows / 64 / warpgroups**3  # Each warpgroup's blocks, less and less felt as others fill the gaps.
         step = step + rates.promotion * waits + rates.block_scales * bool(problem.scale_rows) * rows * columns / 128**2
-    a_lines, b_lines = a_lines * rows / ctas_n, b_lines * columns / ctas_m
+    down, across = np.where(kernels.swap, problem.n, m), np.where(kernels.swap, m, problem.n)
+    a_lines, b_lines = a_lines * np.minimum(rows, down) / ctas_n, b_lines * np.minimum(columns, across) / ctas_m
     a_is_larger = np.where(kernels.swap, problem.n > m, m > problem.n)
     cold_lines = np.where(a_is_larger, a_lines, b_lines) * (own_items == 1) * (m != problem.n)
     panels = rows / (64 * np.where(pingpong, 1, warpgroups)) * columns / np.gcd(columns.astype(int), 64)
@@ -180,7 +181,7 @@ def estimate(
 def _ways(problem: Problem, m: np.ndarray, kernels: Kernels, sm_count: int) -> tuple[np.ndarray, np.ndarray]:
     """The splits to try: none; in two within a cluster; and a few through the workspace. An impossible one is 1."""
     tiles, ctas = _count_tiles(problem, m, kernels), kernels.ctas_m * kernels.ctas_n
-    slots = np.maximum(1, sm_count // ctas)
+    slots = np.where(ctas > 2, 120, sm_count) // ctas
     most = np.clip(slots // np.where(tiles % slots, tiles % slots, slots), 1, max(1, count_steps(problem) // 4))
     pair = np.where((ctas == 1) & (tiles < slots), np.minimum(most, 2), 1)
     splits = np.concatenate([np.ones_like(most), pair, most, np.ceil(most / 2), np.minimum(most, 4)], axis=-1)
@@ -211,8 +212,7 @@ def _has_room(config: Config, spec: GemmSpec) -> bool:
     sums = config.tile[0] * config.tile[1] // (128 * team)
     if epilogue.reads_matrix and config.tile[0] > 64 * team:
         return False  # The compiler would keep every column's address from one block of rows for the next.
-    needed = 64 if epilogue.reads_matrix else 48 if any(epilogue.terms) or epilogue.store != "tma" else 32
-    return sums + needed <= (160 if config.warpgroups == 3 else 240)
+    return sums + epilogue.registers <= (160 if config.warpgroups == 3 else 240)
 
 
 def candidates(problem: Problem, sm_count: int, whole_menu: bool = False) -> Iterator[Candidate]:

@@ -50,7 +50,8 @@ def gemm(
     tensors: tuple[Any, ...] = a, b, scale_a, scale_b, c, bias, out
     options = out_dtype, activation, fast_accum, config
     is_normal = type(alpha) is float and type(beta) is float and beta and a is not None and b is not None
-    if is_normal and _are_plain(tensors) and a.dim() > 1 and b.dim() > 1:
+    given = (a, b) if scale_a is scale_b is c is bias is out is None else tensors
+    if is_normal and _are_plain(given) and a.ndim > 1 and b.ndim > 1:
         return run(tensors, alpha, beta, options)
     tensors, alpha, beta = normalize(tensors, alpha, beta)
     tensors, added = as_matrices(tensors)

@@ -25,7 +25,9 @@ Options = tuple[torch.dtype | None, Any, bool, GemmConfig | str | None]  # out_d
 class _Call:
     """`launch` is None if the product is empty or `repack` must first make operands that TMA can load."""
 
-    result: tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # a new output's shape, strides and type
+    shape: tuple[int, ...]  # of a new output
+    strides: tuple[int, ...]
+    dtype: torch.dtype
     spans: tuple[int, ...]
     repack: tuple[Callable[[Tensor], Tensor | None] | None, ...]
     launch: Callable[..., None] | None
@@ -33,13 +35,18 @@ class _Call:
 
 def run(tensors: tuple[Any, ...], alpha: float, beta: float, options: Options) -> Tensor:
     """`tensors` are `Inputs` and then `out`, which may be None."""
-    target, out = target_for(tensors[0].device), tensors[-1]
-    addresses, described = [0] * len(tensors), [target, options, alpha != 1.0]
-    for i, x in enumerate(tensors):
-        if x is not None:
-            addresses[i] = address = x.data_ptr()
-            described += i, x.shape, x.stride(), x.dtype, x.device, address % TMA_ALIGNMENT
-    key = tuple(described)
+    a, b, scale_a, scale_b, c, bias, out = tensors
+    target, at_a, at_b = target_for(a.device), a.data_ptr(), b.data_ptr()
+    addresses = [at_a, at_b, 0, 0, 0, 0, 0]
+    key: tuple[Any, ...] = (
+        target, options, alpha != 1.0, a.shape, a.stride(), a.dtype, at_a % TMA_ALIGNMENT,
+        b.shape, b.stride(), b.dtype, b.device, at_b % TMA_ALIGNMENT,
+    )  # fmt: skip
+    if not scale_a is scale_b is c is bias is out is None:
+        for i in range(2, len(tensors)):
+            if (x := tensors[i]) is not None:
+                addresses[i] = at = x.data_ptr()
+                key += i, x.shape, x.stride(), x.dtype, x.device, at % TMA_ALIGNMENT
     try:
         call = _calls.get(key)
     except TypeError:  # An option is unhashable, which the checks will explain.
@@ -51,8 +58,8 @@ def run(tensors: tuple[Any, ...], alpha: float, beta: float, options: Options) -
         _calls[key] = call
 
     if out is None:
-        out = target.empty(*call.result)
-        tensors, addresses[-1] = tensors[:-1] + (out,), out.data_ptr()
+        out = target.empty(call.shape, call.strides, call.dtype)
+        tensors, addresses[6] = (a, b, scale_a, scale_b, c, bias, out), out.data_ptr()
     else:
         _check_apart(tensors, addresses, call.spans)
         torch.autograd.graph.increment_version(out)
@@ -81,16 +88,16 @@ def _prepare(tensors: tuple[Any, ...], alpha: float, options: Options, target: T
     _gemm_choice.check_config(config, target)
     spans = tuple(0 if x is None else span_bytes(x) for x in tensors)
     if 0 in checked.shape:
-        return _Call(result, spans, (), None)
+        return _Call(*result, spans, (), None)
     if _gemm_warps.takes(problem, config):
-        return _Call(result, spans, (), _gemm_warps.bind(problem, config, target))
+        return _Call(*result, spans, (), _gemm_warps.bind(problem, config, target))
     if steps := repackers(problem):
-        return _Call(result, spans, steps, None)
+        return _Call(*result, spans, steps, None)
     if config == _gemm_choice.AUTOTUNE:
         config = _gemm_choice.autotune(problem, tensors, target)
     if not isinstance(config, GemmConfig):
         config = _gemm_choice.candidates(problem, target)[0].config
-    return _Call(result, spans, (), Launch.bind(problem, config, target))
+    return _Call(*result, spans, (), Launch.bind(problem, config, target).start)
 
 
 def repackers(problem: Problem, copies: bool = True) -> tuple[Callable[[Tensor], Tensor | None] | None, ...]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cutekit._gemm import SCALE_BLOCK
+from cutekit._gemm_scales import SCALE_BLOCK
 from cutekit.device._activations import ACTIVATIONS
 from cutekit.ops._tensors import common_device
 

@@ -47,7 +47,7 @@ def autotune(problem: Problem, tensors: Sequence[Tensor | None], target: Target)
         touched = [*tensors[:-1], scratch]
         addresses = [0 if x is None else x.data_ptr() for x in touched]
         launches = [Launch.bind(problem, config, target) for config in configs]
-        return [lambda launch=launch: launch(touched, addresses, 1.0, 1.0) for launch in launches]
+        return [lambda launch=launch: launch.start(touched, addresses, 1.0, 1.0) for launch in launches]
 
     activation = getattr(problem.activation, "__qualname__", problem.activation)
     return configs[fastest(f"{dataclasses.replace(problem, activation=activation)} {configs}", runs, target)]

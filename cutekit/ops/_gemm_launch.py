@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 import tvm_ffi
 from torch import Tensor
 
@@ -15,10 +14,11 @@ from cutekit._gemm import MAX_CLUSTER, GemmConfig, GemmKernel, GemmSpec, Prefetc
 from cutekit.device._epilogue import Strides
 from cutekit.device._scheduler import Schedule
 from cutekit.device._tma import EVICT_FIRST, EVICT_NORMAL, MapExtents
+from cutekit.ops._cost import count_slots, is_padded
 from cutekit.ops._gemm_problem import Problem, View
 from cutekit.runtime import Target
 
-_STREAMED_PREFETCH_BYTES = 128 * 1024  # for each CTA
+_STREAMED_PREFETCH_BYTES = 96 * 1024  # for each CTA
 _SHARED_PREFETCH_STEPS = 4
 _PANEL_ROWS = 2048
 
@@ -55,20 +55,16 @@ class Launch:
             target, target.load(kernel), tvm_ffi.convert(shape), config.swap, workspace_bytes, outer_offsets(problem)
         )
 
-    def __call__(self, tensors: Sequence[Tensor | None], addresses: Sequence[int], alpha: float, beta: float) -> None:
+    def start(self, tensors: Sequence[Tensor | None], addresses: Sequence[int], alpha: float, beta: float) -> None:
         """`addresses` are those of a, b, scale_a, scale_b, c, bias and out, and 0 for any that is absent."""
         a, b, scale_a, scale_b, c, bias, out = addresses
         if self.swap:
             a, b, scale_a, scale_b = b, a, scale_b, scale_a
-        workspace = 0
-        if self.workspace_bytes:  # torch's allocator keeps it apart from other streams' and inside a graph's pool.
-            scratch = self.target.empty((self.workspace_bytes,), (1,), torch.uint8)
-            tensors, workspace = (*tensors, scratch), scratch.data_ptr()
-        launch = self.target.launch
-        launch(self.function, tensors, a, b, out, scale_a, scale_b, c, bias, workspace, alpha, beta, self.shape)
+        arguments = a, b, out, scale_a, scale_b, c, bias, alpha, beta, self.shape
+        self.target.launch_with_workspace(self.function, tensors, arguments, self.workspace_bytes)
         for offsets in self.outer_offsets:
-            moved = map(sum, zip((a, b, out, scale_a, scale_b, c, bias), offsets, strict=True))
-            launch(self.function, tensors, *moved, workspace, alpha, beta, self.shape)
+            moved = *map(sum, zip(arguments, offsets, strict=False)), alpha, beta, self.shape
+            self.target.launch_with_workspace(self.function, tensors, moved, self.workspace_bytes)
 
 
 def outer_offsets(problem: Problem) -> list[tuple[int, ...]]:
@@ -86,7 +82,7 @@ def arguments(problem: Problem, config: GemmConfig, kernel: GemmKernel, sm_count
     extents = [tile * ctas for tile, ctas in zip(config.tile, cluster.shape, strict=True)]
     tiles = -(-problem.m // extents[0]), -(-problem.n // extents[1])
     batches, k_tiles = (problem.batches[0], problem.batches[1]), -(-problem.k // kernel.tile_k)
-    slots = max(1, sm_count * kernel.ctas_per_sm // cluster.size)
+    slots = int(count_slots(cluster.size, sm_count * kernel.ctas_per_sm))
     splits = min(config.splits, k_tiles)
     in_cluster = config.reduce_in == "cluster" and splits > 1
     if in_cluster and (not kernel.can_reduce_in_cluster or splits > MAX_CLUSTER):
@@ -106,6 +102,9 @@ def arguments(problem: Problem, config: GemmConfig, kernel: GemmKernel, sm_count
     out_strides, *term_strides = (Strides(*byte_strides(view, 2)[:4]) for view in (problem.out, *problem.terms))
     read_once = tiles[1] == 1 < tiles[0], tiles[0] == 1 < tiles[1]
     policies = [EVICT_FIRST if once else EVICT_NORMAL for once in read_once]
+    ctas = schedule.items if in_cluster else min(schedule.items, slots) * cluster.size
+    if splits == 1 and is_padded(ctas, min(problem.m, problem.n), sm_count):
+        ctas = int(count_slots(cluster.size, sm_count)) * cluster.size
     shape = Shape(
         problem.m,
         problem.n,
@@ -115,10 +114,10 @@ def arguments(problem: Problem, config: GemmConfig, kernel: GemmKernel, sm_count
         out_strides,
         tuple(term_strides),
         schedule,
-        ctas=schedule.items if in_cluster else min(schedule.items, slots) * cluster.size,
+        ctas=ctas,
         cluster_splits=splits if in_cluster else 1,
         prefetch=(_prefetch(kernel.loads[0].plan, tiles[1]), _prefetch(kernel.loads[1].plan, tiles[0])),
-        policies=(policies[0], policies[1], EVICT_NORMAL),
+        policies=(policies[0], policies[1]),
     )
     return shape, 0 if in_cluster else (schedule.items - schedule.whole) * cluster.size * kernel.partials.bytes
 
@@ -126,7 +125,7 @@ def arguments(problem: Problem, config: GemmConfig, kernel: GemmKernel, sm_count
 def _prefetch(plan: Any, readers: int) -> Prefetch:
     """For an operand each of whose tiles is read by `readers` clusters."""
     if readers == 1:
-        return Prefetch(min(16, _STREAMED_PREFETCH_BYTES // plan.bytes_per_tile), 1)
+        return Prefetch(min(12, _STREAMED_PREFETCH_BYTES // plan.bytes_per_tile), 1)
     return Prefetch(_SHARED_PREFETCH_STEPS, 1 << readers.bit_length() - 1)
 
 

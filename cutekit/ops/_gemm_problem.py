@@ -7,7 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from cutekit._gemm import SCALE_BLOCK, GemmSpec, Operand
+from cutekit._gemm import GemmSpec, Operand
+from cutekit._gemm_scales import SCALE_BLOCK
 from cutekit.device._epilogue import Epilogue, Term
 from cutekit.device._memory import ELEMENT_BYTES
 from cutekit.ops._gemm_checks import MAX_EXTENT, Inputs, Result

@@ -126,7 +126,9 @@ def bind(problem: Problem, config: Any, target: Target) -> Callable[..., None]:
         function = target.load(kernel_for(problem, config, tf32))
         return Launch(target, function, tvm_ffi.convert(arguments(problem, config)), swap, 0, outer_offsets(problem))
 
-    return (lambda *args: launch(torch_allows_tf32())(*args)) if problem.a.dtype == "float32" else launch(False)
+    if problem.a.dtype == "float32":
+        return lambda *args: launch(torch_allows_tf32()).start(*args)
+    return launch(False).start
 
 
 def explain(problem: Problem, config: Any, target: Target) -> tuple[Config, tuple[str, ...]]:

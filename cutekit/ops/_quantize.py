@@ -10,7 +10,7 @@ import torch
 import tvm_ffi
 from torch import Tensor
 
-from cutekit._gemm import SCALE_BLOCK
+from cutekit._gemm_scales import SCALE_BLOCK
 from cutekit._quantize import VECTOR, Quantize, Shape, Tiling
 from cutekit.device._epilogue import Strides
 from cutekit.device._scheduler import Divisor

@@ -79,6 +79,26 @@ class Target:
             _thread.devices.add(index)
             function(*args, stream)
 
+    def launch_with_workspace(
+        self, function: Callable[..., None], tensors: Sequence[torch.Tensor | None], args: tuple[Any, ...], size: int
+    ) -> None:
+        """As `launch`, with the address of `size` bytes of scratch memory after `args`, or 0 if there are none.
+
+        torch's allocator keeps that memory apart from other streams', and inside a graph's pool.
+        """
+        index: Any = self._index
+        if index in _thread.devices and torch._C._cuda_getDevice() == index:  # Making no tensor saves a microsecond.
+            stream = torch._C._cuda_getCurrentRawStream(index)
+            address = size and torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
+            try:
+                function(*args, address, stream)
+            finally:
+                if address:
+                    torch._C._cuda_cudaCachingAllocator_raw_delete(address)
+            return
+        scratch = torch.empty(size, dtype=torch.uint8, device=self.device) if size else None
+        self.launch(function, (*tensors, scratch), *args, 0 if scratch is None else scratch.data_ptr())
+
 
 @contextlib.contextmanager
 def use_target(target: Target) -> Iterator[Target]:
