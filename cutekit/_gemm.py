@@ -34,7 +34,8 @@ from cutekit.device._trace import Value, loop, minimum, select, when
 MAX_CLUSTER = 8
 _BATCH_MODES = 2
 _REDUCING_WARPS = 4
-_FEW_SPLITS, _PATCHES_OF_FEW = 8, 4  # With few splits, a warp takes several patches to keep as many loads in flight.
+_FEW_SPLITS, _PATCHES_OF_FEW = 8, 4  # With few splits, a warp takes several patches to keep as many loads in flight,
+_WARPS_AT_ONCE = 2048  # unless the card has room for a warp to each.
 
 
 @dataclass(frozen=True)
@@ -259,10 +260,13 @@ class GemmKernel:
         schedule = shape.schedule
         if (schedule.whole < schedule.items) & (shape.cluster_splits == 1):
             split_tiles = (schedule.items - schedule.whole) // schedule.splits.value
-            per_cta = _REDUCING_WARPS * select(schedule.splits.value <= _FEW_SPLITS, _PATCHES_OF_FEW, 1)
-            self.add_splits(args, schedule, workspace).launch(
+            patches = split_tiles * self.cluster.size * self.partials.patches
+            per_warp = select((schedule.splits.value <= _FEW_SPLITS) & (patches > _WARPS_AT_ONCE), _PATCHES_OF_FEW, 1)
+            per_cta = _REDUCING_WARPS * per_warp
+            self.add_splits(args, schedule, workspace, per_warp).launch(
                 grid=(split_tiles, self.cluster.size, (self.partials.patches + per_cta - 1) // per_cta),
                 block=(_REDUCING_WARPS * WARP, 1, 1),
+                min_blocks_per_mp=4,  # Left to aim at more, ptxas saves registers by waiting for each load in turn.
                 preferred_smem_carveout=100,  # as for the kernels on either side, so that they can share an SM
                 use_pdl=True,
                 stream=stream,
@@ -309,27 +313,34 @@ class GemmKernel:
         return workspace + Int64((item - schedule.whole) * self.cluster.size + rank) * self.partials.bytes
 
     @cute.kernel
-    def add_splits(self, args: Any, schedule: Any, workspace: Int64) -> None:
+    def add_splits(self, args: Any, schedule: Any, workspace: Int64, per_warp: Int32) -> None:
         """A kernel of its own, so that no CTA ever waits for one that may not be running."""
         let_next_kernel_start()
         tile, rank, part = cute.arch.block_idx()
         item = schedule.whole + tile * schedule.splits.value
         place = TileScheduler(schedule, self.config.tile, self.cluster).place(schedule.whole + tile, rank)
-        warp, output = part * _REDUCING_WARPS + warp_index(), Output(self.spec.epilogue, args)
+        first, output = (part * _REDUCING_WARPS + warp_index()) * per_warp, Output(self.spec.epilogue, args)
         wait_for_previous_kernel()
-        self._add_workspace_splits(schedule, workspace, item, rank, warp, output, place)
+        self._add_workspace_splits(schedule, workspace, item, rank, first, per_warp, output, place)
 
     def _add_workspace_splits(
-        self, schedule: Schedule, workspace: Value, item: Value, rank: Value, warp: Value, output: Output, place: Place
+        self,
+        schedule: Schedule,
+        workspace: Value,
+        item: Value,
+        rank: Value,
+        first: Value,
+        patches: Value,
+        output: Output,
+        place: Place,
     ) -> None:
-        splits = schedule.splits.value
-        for count, applies in ((_PATCHES_OF_FEW, splits <= _FEW_SPLITS), (1, splits > _FEW_SPLITS)):
-            with when(applies):
+        for count in (1, _PATCHES_OF_FEW):
+            with when(patches == count):
                 self.partials.reduce(
                     "global",
                     lambda split: self.workspace_slot(workspace, schedule, item + split, rank),
-                    splits,
-                    [warp * count + i for i in range(count)],
+                    schedule.splits.value,
+                    [first + i for i in range(count)],
                     output,
                     place,
                 )
