@@ -18,25 +18,27 @@ import torch
 
 import cutekit
 from cutekit.gemm_sm90 import Config
-from cutekit.ops import _cost_sm90 as model
+from cutekit.ops import _model_sm90 as model
+from cutekit.ops._cost_sm90 import candidates
 from cutekit.ops._gemm_call import describe
 from cutekit.ops._gemm_checks import Inputs
 from cutekit.ops._gemm_problem import Problem
 from cutekit.runtime._tune import capture, race
 
 SM_COUNT = 132
-FAVOURITES = 14
+FAVOURITES = 30
 
 
 def shapes() -> Iterator[tuple[str, int, int, int]]:
     """A kind is the operands' majors in bfloat16, or an FP8 recipe."""
-    rng = random.Random(2)
-    sizes = [32, 64, 128, 160, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 2560, 3072, 4096, 6144]
-    for kind in ("nt", "nt", "nt", "nn", "tensor"):
-        for m in sizes:
-            n = rng.choice([640, 1024, 1536, 2560, 3456, 5120, 7680, 9216, 13824])
-            depths = [512, 1024, 2560, 5120, 8192] if m * n > 4e6 else [1024, 2560, 5120, 12288, 24576]
-            yield kind, m, n, rng.choice(depths) + (8 if kind == "nt" and rng.random() < 0.15 else 0)
+    rng = random.Random(5)
+    heights = [4, 16, 32, 40, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1536, 2560, 4096, 8192]
+    widths = [640, 896, 1024, 1536, 2048, 2560, 3200, 3456, 4352, 4864, 5632, 6656, 7680, 8960, 9728, 12288, 20480]
+    for kind in ("nt", "nt", "nt", "nn", "tensor", "block") * 2:
+        for m in heights:
+            n = rng.choice(widths)
+            depths = [512, 1024, 2048, 2560, 4096, 8192] if m * n > 4e6 else [1024, 2048, 4096, 7168, 12288, 24576]
+            yield kind, m, n, rng.choice(depths) + (8 if kind == "nt" and rng.random() < 0.08 else 0)
 
 
 def operands(kind: str, m: int, n: int, k: int, device: str) -> tuple[Any, ...]:
@@ -53,7 +55,7 @@ def problem_of(kind: str, *shape: int) -> Problem:
 
 
 def favourites(problem: Problem) -> list[Config]:
-    ranked = sorted(model.candidates(problem, SM_COUNT, whole_menu=True), key=lambda candidate: candidate.microseconds)
+    ranked = sorted(candidates(problem, SM_COUNT, whole_menu=True), key=lambda candidate: candidate.microseconds)
     return [candidate.config for candidate in ranked[:FAVOURITES]]
 
 
@@ -79,28 +81,36 @@ def measure(kind: str, m: int, n: int, k: int) -> dict[str, Any]:
 def fit(rows: list[dict[str, Any]]) -> None:
     from scipy.optimize import least_squares
 
-    cases = []
-    for row in rows:
-        problem = problem_of(row["kind"], *row["shape"])
+    columns, groups = [], []
+    for index, row in enumerate(rows):
         configs = [Config(**{k: tuple(v) if isinstance(v, list) else v for k, v in c.items()}) for c, _ in row["times"]]
-        ways = np.array([[[c.splits], [c.reduce_in == "cluster"]] for c in configs]).swapaxes(0, 1)
-        arguments = problem, np.array(float(problem.m)), model.Kernels.of(problem, configs), *ways, SM_COUNT
-        cases.append((arguments, np.array([time for _, time in row["times"]])))
+        runs = [(row["shape"][0], c["splits"], c["reduce_in"] == "cluster", time) for c, time in row["times"]]
+        kernels = model.Kernels.of(problem_of(row["kind"], *row["shape"]), configs)
+        columns.append(np.hstack([*kernels, np.array(runs)]))
+        groups += [index] * len(configs)
+    *fields, m, splits, in_cluster, times = np.vstack(columns).T
+    starts = np.flatnonzero(np.diff(groups, prepend=-1))
+
+    def over_shape(operation: np.ufunc, values: np.ndarray) -> np.ndarray:
+        return operation.reduceat(values, starts)[groups]
+
+    def expect(logs: np.ndarray) -> np.ndarray:
+        return model.estimate(model.Kernels(*fields), m, splits, in_cluster, SM_COUNT, model.Rates(*np.exp(logs)))[0]
 
     def residuals(logs: np.ndarray) -> np.ndarray:
         """The clock differs from shape to shape, so what counts is the order within each, most among the fastest."""
-        parts = [0.01 * (logs - np.log(model.RATES))]
-        for arguments, times in cases:
-            expected = model.estimate(*arguments, model.Rates(*np.exp(logs)))[0][:, 0]
-            errors, weights = np.log(expected / times), np.maximum(times.min() / times, expected.min() / expected) ** 6
-            offset = np.average(errors, weights=weights)
-            parts += [weights * (errors - offset), [0.3 * offset]]
-        return np.concatenate(parts)
+        expected = expect(logs)
+        errors = np.log(expected / times)
+        weights = np.maximum(*(over_shape(np.minimum, x) / x for x in (times, expected))) ** 8
+        offsets = over_shape(np.add, weights * errors) / over_shape(np.add, weights)
+        return np.concatenate([weights * (errors - offsets), 0.3 * offsets[starts], 0.02 * (logs - before)])
 
-    rates = model.Rates(*np.exp(least_squares(residuals, np.log(model.RATES), loss="soft_l1", f_scale=0.05).x))
-    print(*(f"{name} = {value:.3g}" for name, value in rates._asdict().items()), sep="\n")
-    lost = [times[model.estimate(*arguments, rates)[0].argmin()] / times.min() for arguments, times in cases]
-    print(f"On {len(lost)} shapes its choice takes {np.mean(lost):.3f} of the best time, and {max(lost):.3f} at worst.")
+    before = np.log(model.RATES)
+    logs = least_squares(residuals, before, loss="soft_l1", f_scale=0.03).x
+    print(*(f"{name} = {value:.3g}" for name, value in zip(model.Rates._fields, np.exp(logs), strict=True)), sep="\n")
+    expected = expect(logs)
+    lost = (times / over_shape(np.minimum, times))[expected == over_shape(np.minimum, expected)]
+    print(f"On {len(rows)} shapes its choice takes {lost.mean():.3f} of the best time, and {lost.max():.3f} at worst.")
 
 
 if __name__ == "__main__":

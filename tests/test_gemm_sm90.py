@@ -16,6 +16,8 @@ CONFIGS = [
     Config((128, 128), cluster=(2, 2), stages=3),
     Config((128, 208), cluster=(2, 1), pingpong=True),
     Config((192, 192), warpgroups=3),
+    Config((128, 96), cluster=(3, 1)),
+    Config((128, 64), cluster=(1, 4)),
     Config((64, 64), warpgroups=1, tile_k=128, stages=2),
     Config((128, 8), swap=True, stages=5),
 ]
@@ -61,6 +63,25 @@ def test_only_the_last_wave_is_split(device):
     a, b = operands(128 * (target_for(device).sm_count + 1), 72, 200, device)
     check(a, b, config=config)
     assert cutekit.explain_gemm(a, b, config=config).workspace_bytes == 2 * 128 * 128 * 4
+
+
+@pytest.mark.parametrize("k", [40, 200, 712])
+@pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_tiles_wait_to_be_stored_under_the_next_ones(device, out_dtype, k):
+    """Each CTA has two whole tiles or more, with fewer steps than pieces to store or more, and some a split one."""
+    a, b = operands(128 * (2 * target_for(device).sm_count + 1) - 20, 184, k, device)
+    check(a, b, out_dtype=out_dtype, config=Config((128, 192), splits=2))
+
+
+def test_many_tiles_split_in_a_few_parts(device):
+    """So many that each warp of the reduction takes several patches."""
+    check(*operands(640, 392, 136, device), config=Config((128, 128), splits=2))
+
+
+@pytest.mark.parametrize("cluster", [(1, 1), (1, 2)], ids=str)
+def test_idle_ctas_that_pad_a_grid_write_nothing(device, cluster):
+    ctas = -(-target_for(device).sm_count * 5 // 8)
+    check(*operands(40, 48 * ctas - 8, 200, device), config=Config((64, 48), warpgroups=1, cluster=cluster))
 
 
 @pytest.mark.parametrize("panel", [1, 2, 3, 9])

@@ -26,12 +26,12 @@ def count_tiles(problem: Problem, config: GemmConfig) -> int:
 
 def count_slots(size: Any, sm_count: int) -> Any:
     """Clusters of `size` CTAs that run at once. Each must fit in one GPC, so those beyond pairs leave SMs idle."""
-    return np.maximum(1, (sm_count - (size > 2) * (sm_count // 11)) // size)
+    return np.maximum(1, (sm_count - (size > 2) * (sm_count // 11)) // size - (size == 3))
 
 
-def is_padded(ctas: Any, shorter_side: Any, sm_count: int) -> Any:
+def is_padded(ctas: Any, splits: Any, shorter_side: Any, sm_count: int) -> Any:
     """Whether idle CTAs fill up the grid. Else these would crowd into few GPCs, whose bandwidth is what limits them."""
-    return (2 * ctas > sm_count) & (ctas < 0.8 * sm_count) & (shorter_side < 256)
+    return (splits == 1) & (2 * ctas > sm_count) & (ctas < 0.8 * sm_count) & (shorter_side < 256)
 
 
 def count_steps(problem: Problem) -> int:

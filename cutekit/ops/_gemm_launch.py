@@ -103,7 +103,7 @@ def arguments(problem: Problem, config: GemmConfig, kernel: GemmKernel, sm_count
     read_once = tiles[1] == 1 < tiles[0], tiles[0] == 1 < tiles[1]
     policies = [EVICT_FIRST if once else EVICT_NORMAL for once in read_once]
     ctas = schedule.items if in_cluster else min(schedule.items, slots) * cluster.size
-    if splits == 1 and is_padded(ctas, min(problem.m, problem.n), sm_count):
+    if is_padded(ctas, splits, min(problem.m, problem.n), sm_count):
         ctas = int(count_slots(cluster.size, sm_count)) * cluster.size
     shape = Shape(
         problem.m,

@@ -84,6 +84,11 @@ def test_decoding_packs_heads_and_fills_the_card():
     assert (config.warpgroups, config.pack) == (1, 4) and 100 <= 8 * splits <= 132
 
 
+@pytest.mark.parametrize(("length", "warpgroups"), [(1024, 1), (65536, 3)])
+def test_fp8_tiles_grow_with_the_sequence(length, warpgroups):
+    assert choose(Problem(FP8, False, 1, length, length, 6, 1, 128), True, None, 132).config.warpgroups == warpgroups
+
+
 def test_long_prefill_is_neither_packed_nor_split():
     config, splits = choose(Problem(FP8, True, 3, 30000, 30000, 32, 8, 128), True, None, 132)
     assert config.prepare and (config.pack, splits) == (1, 1)

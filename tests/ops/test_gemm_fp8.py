@@ -57,6 +57,18 @@ def test_block_scales_in_any_strides(device):
     check(a, b, scale_a=given["scale_a"][:1].expand(200, 4), scale_b=given["scale_b"])
 
 
+@pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.parametrize(("pitch", "offset"), [(204, 0), (204, 1), (203, 0)])
+def test_scales_that_are_contiguous_along_m_arrive_the_same_in_bulk(device, pitch, offset, splits):
+    """Only the first tile, and only with the first layout, has a whole aligned run of them."""
+    a, b = operands(200, 264, 640, device, E4M3)
+    given = block_scales(200, 264, 640, device)
+    config = type(cutekit.explain_gemm(a, b).config)((128, 128), splits=splits)
+    along_m = torch.full((5, pitch), torch.nan, device=device).T[offset : offset + 200].copy_(given["scale_a"])
+    in_bulk = check(a, b, scale_a=along_m, scale_b=given["scale_b"], config=config)
+    assert torch.equal(in_bulk, check(a, b, **given, config=config))
+
+
 def test_a_thousand_and_one_blocks(device):
     shape = (3, 136, 1001 * 128) if device.type == "cpu" else (300, 392, 1001 * 128)
     check(*operands(*shape, device, E4M3), **block_scales(*shape, device))

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from products import check, operands
 
 import cutekit
 from cutekit.ops import _cost_sm90
@@ -57,6 +58,19 @@ def test_no_hopper_kernel_spills(size, config):
     assert compile_kernel(kernel(p, config), "sm_90a").stack_bytes == 0
 
 
+@pytest.mark.parametrize("config", _cost_sm90.MENUS[2], ids=str)
+def test_every_hopper_kernel_can_load_operands_that_are_contiguous_along_m_and_n(config):
+    inputs = Inputs(empty(512, 512).T, empty(512, 512), None, None, None, None)
+    loads = kernel(describe(inputs, None, 1.0, (None, None, False, None))[1], config).loads
+    assert [load.plan.bytes_per_tile for load in loads] == [2 * x * (config.tile_k or 64) for x in config.tile]
+
+
+@pytest.mark.sm90
+@pytest.mark.parametrize("config", _cost_sm90.MENUS[2], ids=str)
+def test_every_hopper_kernel_is_right_on_the_card(config):
+    check(*operands(3000, 2904, 424, "cuda", majors="mn"), config=config)
+
+
 @pytest.mark.parametrize(
     "given",
     [{"c": empty(512, 512)}, {"bias": empty(512)}, {"out": empty(512, 513)[:, :512]}],
@@ -66,6 +80,21 @@ def test_the_largest_tile_offered_for_an_epilogue_does_not_spill(given):
     p = problem(512, 512, 512, **given)
     offered = [kernel(p, candidate.config) for candidate in _cost_sm90.candidates(p, 132, whole_menu=True)]
     assert compile_kernel(max(offered, key=lambda k: k.sum_registers), "sm_90a").stack_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("shape", "cluster", "ctas"),
+    [
+        ((40, 48 * 72), (1, 1), 132),
+        ((40, 48 * 66), (1, 1), 66),
+        ((192, 48 * 99), (3, 1), 117),
+        ((64, 16384), (1, 4), 120),
+    ],
+    ids=str,
+)
+def test_a_grid_is_padded_or_cut_to_what_the_gpcs_hold(shape, cluster, ctas):
+    p, config = problem(*shape, 4096), _cost_sm90.Config((64, 48), warpgroups=1, cluster=cluster)
+    assert arguments(p, config, kernel(p, config), 132)[0].ctas == ctas
 
 
 def test_the_choice_follows_the_regime():
