@@ -36,7 +36,7 @@ def shapes() -> Iterator[tuple[str, int, int, int]]:
     widths = [640, 896, 1024, 1536, 2048, 2560, 3200, 3456, 4352, 4864, 5632, 6656, 7680, 8960, 9728, 12288, 20480]
     for kind in ("nt", "nt", "nt", "nn", "tensor", "block") * 2:
         for m in heights:
-            n = rng.choice(widths)
+            m, n = rng.choice([m, rng.randint(m, m * 5 // 4)]), rng.choice(widths)
             depths = [512, 1024, 2048, 2560, 4096, 8192] if m * n > 4e6 else [1024, 2048, 4096, 7168, 12288, 24576]
             yield kind, m, n, rng.choice(depths) + (8 if kind == "nt" and rng.random() < 0.08 else 0)
 

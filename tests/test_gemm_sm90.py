@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 import torch
-from products import check, normal, operands
+from products import check, error, normal, operands, reference
 
 import cutekit
 from cutekit.gemm_sm90 import Config
@@ -71,6 +71,21 @@ def test_tiles_wait_to_be_stored_under_the_next_ones(device, out_dtype, k):
     """Each CTA has two whole tiles or more, with fewer steps than pieces to store or more, and some a split one."""
     a, b = operands(128 * (2 * target_for(device).sm_count + 1) - 20, 184, k, device)
     check(a, b, out_dtype=out_dtype, config=Config((128, 192), splits=2))
+
+
+def test_an_edge_tile_that_is_split_overlaps_a_whole_one_and_repeats_bit_for_bit(device):
+    a, b = operands(128 * target_for(device).sm_count + 40, 128, 776, device)
+    first = check(a, b, out_dtype=torch.float32, config=Config((128, 128), splits=3))
+    for _ in range(1 if device.type == "cpu" else 50):
+        assert torch.equal(first, cutekit.gemm(a, b, out_dtype=torch.float32, config=Config((128, 128), splits=3)))
+
+
+@pytest.mark.parametrize("m", [1, 136])
+def test_an_edge_tile_adds_to_the_output_only_once(device, m):
+    a, b = operands(m, 128 * target_for(device).sm_count + 24, 40, device)
+    c = normal(m, b.shape[1], device=device)
+    expected = reference(a, b, c)
+    assert error(cutekit.gemm(a, b, c=c, out=c, config=Config((128, 128))), expected) < 3e-3
 
 
 def test_many_tiles_split_in_a_few_parts(device):

@@ -1,6 +1,6 @@
 """Deals a matrix product's tiles to the clusters of a persistent grid."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +8,8 @@ from cutlass import Int32, Uint32, Uint64, cute
 
 from cutekit.device._threads import Cluster
 from cutekit.device._trace import Value, loop, maximum, minimum, ptx, select
+
+NO_LAST_START = 2**31 - 1
 
 
 class Divisor(NamedTuple):
@@ -40,6 +42,7 @@ class Schedule(NamedTuple):
     Tiles go in panels `panel` tiles thick, walked back and forth, so that those in flight share operands in L2.
     The first `whole` tiles are one item of work each; every later tile is split along K into `splits` items,
     which take its steps in turn, so that together they read long runs of memory.
+    A CTA's part that would begin past `last_row` or `last_column` begins there, and so overlaps its neighbour's.
     """
 
     items: Value
@@ -56,6 +59,8 @@ class Schedule(NamedTuple):
     panel_count: Value
     panel_length: Value
     panel_axis: Value
+    last_row: Value
+    last_column: Value
 
     @classmethod
     def of(
@@ -67,6 +72,7 @@ class Schedule(NamedTuple):
         panel_axis: int = 0,
         splits: int = 1,
         whole: int = 0,
+        last_starts: Sequence[int] = (NO_LAST_START, NO_LAST_START),
     ) -> "Schedule":
         """The schedule for `tiles` along M and N in each of `batches` (inner, outer)."""
         total = tiles[0] * tiles[1] * batches[0] * batches[1]
@@ -82,7 +88,7 @@ class Schedule(NamedTuple):
         count = -(-across // panel)
         divisors = across * along, batches[0], panel * along, panel, across - (count - 1) * panel
         k_fields = Divisor.of(splits), k_tiles, *divmod(k_tiles, splits)
-        return cls._make((items, whole, *k_fields, *map(Divisor.of, divisors), count, along, panel_axis))
+        return cls._make((items, whole, *k_fields, *map(Divisor.of, divisors), count, along, panel_axis, *last_starts))
 
     @classmethod
     def example(cls) -> "Schedule":
@@ -153,6 +159,7 @@ class TileScheduler:
 
         rank, (ctas_m, ctas_n) = self.cluster.rank() if rank is None else rank, self.cluster.shape
         row, column = (m * ctas_m + rank % ctas_m) * self.tile[0], (n * ctas_n + rank // ctas_m) * self.tile[1]
+        row, column = minimum(row, s.last_row), minimum(column, s.last_column)
         # Left alone, the compiler moves this arithmetic to its first use, where it would hold up the epilogue.
         row, column, inner_batch, outer_batch = ptx("", updates=[row, column, inner_batch, outer_batch])
         return Place(row, column, (inner_batch, outer_batch))

@@ -8,6 +8,7 @@ from cutekit._gemm import GemmConfig
 from cutekit.ops._gemm_problem import Problem
 
 STAGE_BYTES = 128  # along K
+OVERLAP_STEP = 16  # A tile that overlaps its neighbour starts on a multiple of this, which keeps it aligned.
 
 
 class Candidate(NamedTuple):

@@ -31,7 +31,7 @@ MENUS = {
         *_tiles(192, (128,), _ACROSS, pingpong=True),
         *_tiles(256, (128,), _ACROSS),
         *_tiles(192, (128, 160), _DOWN),
-        *_tiles(192, (64, 96, 160, 192), _ACROSS),
+        *_tiles(192, (96, 160, 192), _ACROSS),
         *_tiles(128, (80, 96, 112, 128, 144, 160, 176, 224, 256), _DOWN),
         *_tiles(128, (112, 128, 192), _ACROSS),
         *_tiles(128, (64,), (1, 4)),
@@ -47,7 +47,7 @@ MENUS = {
     1: (
         *_tiles(256, (128,), _ACROSS),
         *_tiles(192, (128,), _DOWN),
-        *_tiles(192, (64, 96, 128), _ACROSS),
+        *_tiles(192, (96, 128), _ACROSS),
         *_tiles(128, (64, 96, 128, 160, 192), _DOWN),
         *_tiles(128, (128,), _ACROSS),
         *_tiles(64, (64, 80, 128), _DOWN),

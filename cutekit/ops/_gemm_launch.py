@@ -12,9 +12,9 @@ from torch import Tensor
 
 from cutekit._gemm import MAX_CLUSTER, GemmConfig, GemmKernel, GemmSpec, Prefetch, Shape
 from cutekit.device._epilogue import Strides
-from cutekit.device._scheduler import Schedule
+from cutekit.device._scheduler import NO_LAST_START, Schedule
 from cutekit.device._tma import EVICT_FIRST, EVICT_NORMAL, MapExtents
-from cutekit.ops._cost import count_slots, is_padded
+from cutekit.ops._cost import OVERLAP_STEP, count_slots, is_padded
 from cutekit.ops._gemm_problem import Problem, View
 from cutekit.runtime import Target
 
@@ -94,7 +94,7 @@ def arguments(problem: Problem, config: GemmConfig, kernel: GemmKernel, sm_count
     axis = int(problem.n < problem.m)  # Panels of the smaller operand stay in L2 while the larger one streams past.
     # Neighbours in the order should also share the operand that a cluster does not, which takes a thinner panel.
     panel = config.panel or max(1, _PANEL_ROWS // (extents[axis] * cluster.shape[axis]))
-    schedule = Schedule.of(tiles, k_tiles, batches, panel, axis, splits, whole)
+    schedule = Schedule.of(tiles, k_tiles, batches, panel, axis, splits, whole, _last_starts(problem, config))
 
     a = _extents(kernel.loads[0].plan, problem.a, (problem.m, problem.k, *batches))
     b = _extents(kernel.loads[1].plan, problem.b, (problem.n, problem.k, *batches))
@@ -120,6 +120,15 @@ def arguments(problem: Problem, config: GemmConfig, kernel: GemmKernel, sm_count
         policies=(policies[0], policies[1]),
     )
     return shape, 0 if in_cluster else (schedule.items - schedule.whole) * cluster.size * kernel.partials.bytes
+
+
+def _last_starts(problem: Problem, config: GemmConfig) -> list[int]:
+    """Tiles at the edge move back inside, since TMA takes longer to fill a row with zeros than to load one."""
+    axes = zip((problem.m, problem.n), config.tile, problem.can_overlap_tiles(), strict=True)
+    return [
+        -(-(extent - tile) // OVERLAP_STEP) * OVERLAP_STEP if can_overlap and extent >= tile else NO_LAST_START
+        for extent, tile, can_overlap in axes
+    ]
 
 
 def _prefetch(plan: Any, readers: int) -> Prefetch:

@@ -143,6 +143,11 @@ class Problem:
             return "scatter"
         return "tma" if self.out.suits_tma((self.m, self.n), 1) and self.n * size % TMA_ALIGNMENT == 0 else "rows"
 
+    def can_overlap_tiles(self) -> tuple[bool, bool]:
+        """Along M and N. Not with `c`, which may be the output itself, nor where a block of rows shares a scale."""
+        a, b = (self.terms[2] is None and rows == 1 for rows in self.scale_rows or (1, 1))
+        return a, b
+
     def epilogue_terms(self) -> tuple[Term | None, ...]:
         """What the epilogue reads. Block scales are not among that, since they apply while the sums are made."""
         views = (None, None, *self.terms[2:]) if self.scale_rows else self.terms

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cutekit.gemm_sm90 import Config
-from cutekit.ops._cost import STAGE_BYTES, count_slots, count_steps, is_padded
+from cutekit.ops._cost import OVERLAP_STEP, STAGE_BYTES, count_slots, count_steps, is_padded
 from cutekit.ops._gemm_problem import Problem
 
 LIMITS = ("memory", "the tensor cores", "power", "each SM's requests", "each SM's loads", "L2", "the stores")
@@ -19,39 +19,40 @@ _STORE_SLOWDOWN = {"tma": 1, "rows": 2, "scatter": 6}
 class Rates(NamedTuple):
     """The model's constants, in microseconds. `benchmarks/fit_cost_model.py` fits them, here on an H100."""
 
-    launch: float = 1.14
-    lengthwise: float = 0.208  # more for clusters that lie along the longer side, and so share the smaller operand
-    mma: float = 2.09e-05  # for an element of a tile, through a stage
-    cooperation: float = 0.00205  # the share that a stage takes longer without ping-pong
-    promotion: float = 0.0749  # for a block of FP8 sums that a lone warpgroup waits for
-    block_scales: float = 0.00666  # for a stage of a 128×128 tile whose columns cross a block's edge
-    row_power: float = 0.000673  # at the power limit, for a row of a stage that the tensor cores read
-    line_power: float = 2.18e-05  # the same for a line from L2
-    fp8_power: float = 1.11  # times the energy of as many bytes in 16 bits
-    request: float = 0.000902  # for a line of L2 that one SM asks for
-    empty_row: float = 0.00179  # for a row past the tensor's edge, which TMA fills with zeros
-    neighbour: float = 0.341  # the share that requests take longer when both SMs of a TPC are busy
-    multicast: float = 0.165  # the same in a cluster
-    delivery: float = 0.000933  # for a row of a stage that arrives in one SM
-    gpc_delivery: float = 0.00128  # the same when all the SMs of its GPC are busy
-    line: float = 9.72e-06  # for a line that L2 serves, to any SM
-    operand_byte: float = 2.91e-07  # from memory
-    shallow: float = 0.0581  # the share more that takes in stages of one line
-    shared: float = 0.235  # the same for each doubling of the clusters that read the larger operand
-    output_byte: float = 2.16e-07  # of the last wave, which nothing hides
-    store: float = 2.65e-05  # for an element of a tile
-    panel: float = 0.0439  # for a staged piece of a warp's strip
-    backlog: float = 0.456  # the share of a store that shows under the next tile's MMAs
-    turn: float = 0.104  # for starting ping-pong
-    turn_panel: float = 0.103  # more for a piece that is stored while the other warpgroup multiplies
-    cluster_split: float = 0.549  # for each split that is added within a cluster
-    cluster_byte: float = 9.99e-05  # of a tile's partial sums
-    workspace: float = 1.46
-    workspace_tile_byte: float = 2.93e-05  # of a tile's partial sums
-    workspace_byte: float = 3.55e-07  # of all partial sums
-    full_registers: float = 0.937  # if the reduction cannot start beside the product
-    memory_blend: float = 3.75
-    blend: float = 6.76  # Limits that are close add a little, so the largest is taken as a norm of this order.
+    launch: float = 1.18
+    lengthwise: float = 0.364  # more for clusters that lie along the longer side, and so share the smaller operand
+    mma: float = 1.97e-05  # for an element of a tile, through a stage
+    power: float = 1.55e-05  # the same at the power limit, which the SMs share
+    cooperation: float = 0.00574  # the share that a stage takes longer without ping-pong
+    third_warpgroup: float = 0.0184  # the same with three warpgroups, unless they fill gaps that promotion leaves
+    promotion: float = 0.0901  # for a block of FP8 sums that a lone warpgroup waits for
+    block_scales: float = 0.00567  # for a stage of a 128×128 tile whose columns cross a block's edge
+    request: float = 0.00091  # for a line of L2 that one SM asks for
+    empty_row: float = 0.00176  # for a row past the tensor's edge, which TMA fills with zeros
+    neighbour: float = 0.329  # the share that requests take longer when both SMs of a TPC are busy
+    multicast: float = 0.299  # the same for rows that go to several CTAs
+    delivery: float = 0.000558  # for a row of a stage that arrives in one SM
+    gpc_delivery: float = 0.000749  # the same when all the SMs of its GPC are busy
+    stage_row: float = 0.00196  # the share more that those take for each row of a stage, since fewer stages fit
+    line: float = 8.92e-06  # for a line that L2 serves, to any SM
+    operand_byte: float = 2.85e-07  # from memory
+    shallow: float = 0.0798  # the share more that takes in stages of one line
+    shared: float = 0.327  # the same for each doubling of the clusters that read the larger operand
+    output_byte: float = 1.78e-07  # of the last wave, which nothing hides
+    store: float = 2.63e-05  # for an element of a tile
+    panel: float = 0.0417  # for a staged piece of a warp's strip
+    backlog: float = 0.323  # the share of a store that shows under the next tile's MMAs
+    turn: float = 0.0588  # for starting ping-pong
+    turn_panel: float = 0.0936  # more for a piece that is stored while the other warpgroup multiplies
+    cluster_split: float = 0.835  # for each split that is added within a cluster
+    cluster_byte: float = 6.55e-05  # of a tile's partial sums
+    workspace: float = 1.31
+    workspace_split: float = 0.0137
+    workspace_tile_byte: float = 2.39e-05  # of a tile's partial sums
+    workspace_byte: float = 3.67e-07  # of all partial sums
+    full_registers: float = 0.636  # if the reduction cannot start beside the product
+    memory_blend: float = 3.62
+    blend: float = 5.26  # Limits that are close add a little, so the largest is taken as a norm of this order.
 
 
 RATES = Rates()
@@ -64,7 +65,6 @@ class Kernels(NamedTuple):
     steps: np.ndarray
     batches: np.ndarray
     out_bytes: np.ndarray  # in an element
-    is_fp8: np.ndarray
     promotes: np.ndarray
     has_block_scales: np.ndarray
     swap: np.ndarray
@@ -76,6 +76,8 @@ class Kernels(NamedTuple):
     warpgroups: np.ndarray
     a_lines: np.ndarray  # of L2, for 128 bytes of a tile
     b_lines: np.ndarray
+    a_overlaps: np.ndarray
+    b_overlaps: np.ndarray
     store_slowdown: np.ndarray
     is_shallow: np.ndarray
 
@@ -84,14 +86,14 @@ class Kernels(NamedTuple):
         """Each field is a column, with a row for each configuration."""
         seen, spec = (problem, problem.transposed()), problem.spec(tile_columns=128)
         extents = problem.n, count_steps(problem), problem.batch_count, problem.out.element_bytes
-        common = *extents, problem.a.element_bytes == 1, spec.promote, bool(problem.scale_rows)
+        common = *extents, spec.promote, bool(problem.scale_rows)
         majors, rows = [p.majors() for p in seen], []
         for c in configs:
             sides = zip((seen[c.swap].a, seen[c.swap].b), majors[c.swap], c.tile, strict=True)
             lines = [_lines(x.strides[major == 0] * x.element_bytes, major, extent) for x, major, extent in sides]
             slowdown = _STORE_SLOWDOWN[seen[c.swap].store(c.tile[1])]
             shape = c.swap, *c.tile, *c.cluster, c.pingpong, c.warpgroups
-            rows.append((*common, *shape, *lines, slowdown, c.tile_k is None))
+            rows.append((*common, *shape, *lines, *seen[c.swap].can_overlap_tiles(), slowdown, c.tile_k is None))
         return cls(*np.array(rows, float).T[..., None])
 
     @property
@@ -126,13 +128,18 @@ def _norm(limits: np.ndarray, order: float) -> np.ndarray:
 
 def _requests(k: Kernels, m: np.ndarray, items: np.ndarray, rates: Rates) -> tuple[np.ndarray, np.ndarray]:
     """For a step: the lines that an average CTA asks for, and the time that one at the edge takes to ask."""
-    sides = (k.rows, k.ctas_m, k.ctas_n, k.a_lines), (k.columns, k.ctas_n, k.ctas_m, k.b_lines)
+    sides = (
+        (k.rows, k.ctas_m, k.ctas_n, k.a_lines, k.a_overlaps),
+        (k.columns, k.ctas_n, k.ctas_m, k.b_lines, k.b_overlaps),
+    )
     lines = time = np.zeros(())
-    for (tile, ctas, sharers, per_row), extent, count in zip(sides, k.extents(m), k.grid(m), strict=True):
+    for (tile, ctas, sharers, per_row, overlaps), extent, count in zip(sides, k.extents(m), k.grid(m), strict=True):
         part, covered = tile / sharers, tile * ctas * count
-        empty = np.minimum(covered - extent, part) / np.minimum(items, count)
-        lines = lines + part * per_row * extent / covered
-        time = time + (part - empty) * per_row * rates.request + empty * rates.empty_row
+        past = np.where(overlaps * (extent >= tile), -extent % OVERLAP_STEP, covered - extent)
+        empty = np.minimum(past, part) / np.minimum(items, count)
+        lines = lines + part * per_row * (1 - past / covered)
+        own = (part - empty) * per_row * rates.request + empty * rates.empty_row
+        time = time + own * (1 + rates.multicast * (sharers > 1))
     return lines, time
 
 
@@ -140,7 +147,8 @@ def _mma_step(k: Kernels, rates: Rates) -> np.ndarray:
     area = k.rows * k.columns
     waits = k.rows / 64 / k.warpgroups**3  # Each warpgroup's blocks, less and less felt as others fill the gaps.
     scales = k.has_block_scales * (128 % k.columns > 0) * area / 128**2 * rates.block_scales
-    return rates.mma * area * (1 + rates.cooperation * (1 - k.pingpong)) + k.promotes * rates.promotion * waits + scales
+    slowdown = 1 + rates.cooperation * (1 - k.pingpong) + rates.third_warpgroup * (k.warpgroups == 3) * (1 - k.promotes)
+    return rates.mma * area * slowdown + k.promotes * rates.promotion * waits + scales
 
 
 def estimate(
@@ -157,19 +165,20 @@ def estimate(
     gpc_share = np.where(is_crowded, 1, busy / sm_count)
 
     lines, requests = _requests(k, m, items, rates)
-    energy = k.rows / 64 * (64 + k.columns) * rates.row_power * rates.fp8_power**k.is_fp8 + lines * rates.line_power
     is_tall = np.greater_equal(*k.extents(m))
+    stage_rows = (k.rows + k.columns) * (2 - k.is_shallow)
+    delivery = np.maximum(rates.delivery, rates.gpc_delivery * gpc_share) * (1 + rates.stage_row * stage_rows)
     readers, is_lengthwise = np.where(is_tall, *k.grid(m)[::-1]), np.where(is_tall, k.ctas_m, k.ctas_n) > 1
-    slowdown = 1 + rates.shallow * k.is_shallow + rates.shared * np.log2(readers)
+    streamed = (m + k.n) * (1 + rates.shallow * k.is_shallow) + abs(m - k.n) * rates.shared * np.log2(readers)
     panels = k.rows / (64 * np.where(k.pingpong, 1, k.warpgroups)) * k.columns / np.gcd(k.columns.astype(int), 64)
     store = rates.store * area * k.store_slowdown + rates.panel * panels
     limits = np.stack(
         np.broadcast_arrays(
-            (m + k.n) * k.steps * STAGE_BYTES * k.batches * rates.operand_byte * slowdown,
+            streamed * k.steps * STAGE_BYTES * k.batches * rates.operand_byte,
             own_steps * _mma_step(k, rates),
-            all_steps / sm_count * energy,
-            own_steps * requests * (1 + rates.neighbour * is_paired + rates.multicast * (k.ctas > 1)),
-            own_steps * (k.rows + k.columns) * np.maximum(rates.delivery, rates.gpc_delivery * gpc_share),
+            all_steps / sm_count * area * rates.power,
+            own_steps * requests * (1 + rates.neighbour * is_paired),
+            own_steps * (k.rows + k.columns) * delivery,
             all_steps * lines * rates.line * gpc_share * sm_count / busy,
             k.pingpong * (items - 1) * (store + rates.turn_panel * panels),
         )
@@ -184,6 +193,7 @@ def estimate(
     through_cluster = splits * rates.cluster_split + 4 * area * rates.cluster_byte
     through_workspace = (
         rates.workspace
+        + splits * rates.workspace_split
         + 4 * area * (rates.workspace_tile_byte + rest * splits * k.ctas * rates.workspace_byte)
         + rates.full_registers * ((k.warpgroups > 1) & (team_sums * (1 + k.promotes + k.pingpong) > 64))
     )
