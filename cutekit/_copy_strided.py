@@ -36,7 +36,7 @@ class Rows(NamedTuple):
     and the rest count along the row again.
     """
 
-    modes: tuple[Mode, ...]
+    modes: Sequence[Mode]
     count: Value
     source_bytes: Value  # from the source's first element to the end of its last
     run_bits: Value

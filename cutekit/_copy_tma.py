@@ -37,7 +37,7 @@ class Tiles(NamedTuple):
 
     source: MapExtents
     target: MapExtents
-    counts: tuple[Value, ...]
+    counts: Sequence[Value]
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 Here A is (M, K) and B is (N, K), each with two batch modes after those.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -112,7 +113,7 @@ class Shape(NamedTuple):
     b: MapExtents
     out: MapExtents
     out_strides: Strides
-    term_strides: tuple[Strides, ...]
+    term_strides: Sequence[Strides]
     schedule: Schedule
     ctas: Value
     cluster_splits: Value  # CTAs that add their sums within a cluster, or 1

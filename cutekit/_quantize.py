@@ -25,8 +25,8 @@ class Shape(NamedTuple):
 
     rows: Value
     columns: Value
-    strides: tuple[Strides, ...]  # of the input, the output and the scales
-    tiles: tuple[Divisor, ...]  # across, down, and along the inner batch
+    strides: Sequence[Strides]  # of the input, the output and the scales
+    tiles: Sequence[Divisor]  # across, down, and along the inner batch
     ctas: Value
 
 

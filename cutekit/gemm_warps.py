@@ -4,6 +4,7 @@ A team of warps copies one tile's operands, multiplies them and stores the resul
 in it is persistent: an SM holds many teams, whose loads and stores overlap.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -60,7 +61,7 @@ class Shape(NamedTuple):
     m: Value
     n: Value
     k: Value
-    strides: tuple[Strides, ...]
+    strides: Sequence[Strides]
     schedule: Schedule
 
 

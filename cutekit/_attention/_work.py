@@ -4,7 +4,7 @@ Fixed and variable lengths, masks and descales differ only here, so they need no
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -43,7 +43,7 @@ class Schedule(NamedTuple):
     search_steps: Value  # to find a sequence by bisection; 0 if lengths are fixed
     rows: Value  # in the log-sum-exp
     key_slots: Value  # blocks of prepared values for each KV head
-    descale_strides: tuple[Value, ...]  # in elements, by batch and by KV head, for Q, K and V
+    descale_strides: Sequence[Value]  # in elements, by batch and by KV head, for Q, K and V
 
     @classmethod
     def example(cls) -> "Schedule":

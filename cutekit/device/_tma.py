@@ -32,8 +32,8 @@ _REDUCTIONS = {
 class MapExtents(NamedTuple):
     """The part of a descriptor that is known only at run time, as a kernel's argument."""
 
-    global_dim: tuple[Value, ...]
-    global_strides: tuple[Value, ...]
+    global_dim: Sequence[Value]
+    global_strides: Sequence[Value]
 
     @classmethod
     def of(cls, descriptor: TensorMap) -> "MapExtents":

@@ -29,7 +29,10 @@ class Kernel(Protocol):
     """
 
     def arguments(self) -> tuple[Any, ...]:
-        """Examples of the run-time arguments: DSL scalars, or named tuples of them. Addresses are `Int64`."""
+        """Examples of the run-time arguments: DSL scalars, or named tuples of them. Addresses are `Int64`.
+
+        Annotate a field of any length as a `Sequence`: once QuACK is imported, `tuple[X, ...]` is taken for a pair.
+        """
 
     def __hash__(self) -> int: ...
 

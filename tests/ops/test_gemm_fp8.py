@@ -110,3 +110,23 @@ def test_tiles_that_straddle_blocks_of_scales(device, columns):
     kind = type(cutekit.explain_gemm(a, b).config)
     columns = 96 if columns == 208 and kind is cutekit.gemm_sm100.Config else columns
     check(a, b, **block_scales(136, 648, 256, device), config=kind((128, columns)))
+
+
+@pytest.mark.sm90
+@pytest.mark.parametrize("tile", [(256, 128), (128, 192), (128, 64)], ids=str)
+@pytest.mark.parametrize("per_block", [False, True])
+def test_an_element_has_the_same_bits_anywhere_in_a_tile(per_block, tile):
+    """Tiles that overlap at an edge both write it."""
+    a, b = operands(1024, 768, 640, "cuda", E4M3)
+    scale_a, scale_b = block_scales(1024, 768, 640, "cuda").values()
+    if not per_block:
+        scale_a, scale_b = scale_a[:, :1], scales(1, 768, device="cuda")
+    bias, config = normal(768, device="cuda"), cutekit.gemm_sm90.Config(tile)
+
+    def product(row, column):
+        given = {"scale_a": scale_a[row:], "scale_b": scale_b[:, column:], "bias": bias[column:], "config": config}
+        return cutekit.gemm(a[row:], b[:, column:], alpha=0.3, activation="gelu", out_dtype=torch.float32, **given)
+
+    for shift in (16, 80, 144):
+        column = 0 if per_block else shift
+        assert torch.equal(product(shift, column), product(0, 0)[shift:, column:])

@@ -49,7 +49,7 @@ def test_every_candidate_can_launch_within_the_stated_workspace(shape, sm_count)
     for p in (problem(*shape), problem(*shape, out=empty(n, m).T), problem(*shape, E4M3, block_scaled=True)):
         for config, microseconds, _ in _cost_sm90.candidates(p, sm_count):
             _, workspace = arguments(p.transposed() if config.swap else p, config, kernel(p, config), sm_count)
-            assert microseconds > 0 and workspace <= max(sm_count, 2) * 256 * 192 * 4
+            assert microseconds > 0 and workspace <= max(sm_count, 2) * 192 * 192 * 4
 
 
 @pytest.mark.parametrize(("size", "config"), [(s, c) for s, menu in _cost_sm90.MENUS.items() for c in menu], ids=str)

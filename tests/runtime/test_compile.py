@@ -2,13 +2,17 @@ import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, cute
+from cutlass.cute import _tvm_ffi_args_spec_converter as converter
 
+import cutekit
+from cutekit import sim
 from cutekit._gemm import GemmSpec, Operand
 from cutekit.device._epilogue import Epilogue
 from cutekit.gemm_sm90 import Config
-from cutekit.runtime import _compile, compile_kernel
+from cutekit.runtime import _compile, compile_kernel, target_for
 
 HALF = Operand("float16")
 
@@ -74,3 +78,25 @@ class IndexesRegistersAtRunTime:
 
 def test_local_memory_shows_as_stack_bytes():
     assert compile_kernel(IndexesRegistersAtRunTime(), "sm_90a").stack_bytes >= 400
+
+
+def test_kernels_compile_when_the_dsl_follows_their_arguments_annotations(monkeypatch):
+    """Importing QuACK or FlashAttention-4 makes it do so, and it then takes `tuple[X, ...]` for a pair."""
+    convert = converter._convert_single_arg
+    with sim.device():
+        x = torch.ones(192, 192, dtype=torch.bfloat16)
+        cutekit.gemm(x, x.T)
+        cutekit.gemm(x[:16, :16].float(), x[:16, :16].float())
+        cutekit.copy(x.T, torch.empty_like(x))
+        cutekit.copy(x[:, 1:], torch.empty_like(x)[:, :-1])
+        cutekit.quantize(x, "row")
+        cutekit.attention(*[x.view(1, 192, 3, 64)] * 3)
+        kinds = {type(kernel): kernel for kernel in target_for(x.device)._functions}
+
+    def by_annotation(value, name, kind, context):
+        return convert(value, name, type(value) if hasattr(value, "_fields") else kind, context)
+
+    monkeypatch.setattr(converter, "_convert_single_arg", by_annotation)
+    assert len(kinds) >= 6
+    for kernel in kinds.values():
+        assert _compile._build(kernel, "sm_90a").ptx
