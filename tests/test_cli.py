@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -30,6 +31,23 @@ def test_bench_says_why_it_cannot_run(monkeypatch):
     assert result.exit_code == 1 and "need a GPU" in result.output
     result = CliRunner().invoke(app, ["bench", "huge"])
     assert result.exit_code == 2 and "'huge'" in result.output
+
+
+@pytest.mark.parametrize("stop", [KeyboardInterrupt, ArithmeticError])
+def test_a_bench_that_stops_early_reports_what_it_measured(monkeypatch, stop):
+    def measure(case, rounds):
+        if case.name.startswith("768"):
+            raise stop
+        figures = {"tflops": 1, "tb_per_s": 1, "error": 0, "ratio": 1.5, "peer": "cuBLAS"}
+        return {"group": case.group, "case": case.name, "microseconds": {"cutekit": 2, "cuBLAS": 3}, **figures}
+
+    monkeypatch.setattr("cutekit._bench._measure.measure", measure)
+    monkeypatch.setattr("cutekit.runtime._target.current_gpu", lambda: SimpleNamespace(name="a card"))
+    result = CliRunner().invoke(app, ["bench", "deep", "--json"])
+    report = json.loads(result.stdout)
+    assert result.exit_code != 0 and len(report["cases"]) == 1
+    assert report["not_measured"] == ["deep 768×768×32768 a @ w.T"]
+    assert "Stopped at deep 768" in CliRunner().invoke(app, ["bench", "deep"]).stdout
 
 
 @pytest.mark.sm90

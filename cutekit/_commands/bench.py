@@ -38,19 +38,24 @@ def bench(
         raise typer.Exit(1) from None
     suites = [importlib.import_module(f"cutekit._bench.{name}") for name in dict.fromkeys(map(GROUPS.get, groups))]
     cases = [case for suite in suites for case in suite.cases(all_peers) if case.group in groups]
-    rows = [measure(case, rounds) for case in track(cases, f"Timing on {target.name}", console=errors)]
-    report: dict[str, Any] = {
-        "gpu": target.name,
-        "torch": torch.__version__,
-        "rounds": rounds,
-        "groups": summarize(rows),
-        "cases": rows,
-    }
+    rows: list[dict[str, Any]] = []
+    try:
+        for case in track(cases, f"Timing on {target.name}", console=errors):
+            rows.append(measure(case, rounds))
+    finally:  # After Ctrl-C or a wrong result, what was measured is still worth having.
+        setting = {"gpu": target.name, "torch": torch.__version__, "rounds": rounds}
+        missing = [f"{case.group} {case.name}" for case in cases[len(rows) :]]
+        _show({**setting, "groups": summarize(rows), "cases": rows, "not_measured": missing}, as_json)
+
+
+def _show(report: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(report, indent=1, ensure_ascii=False))
-    else:
-        for group in report["groups"]:
-            Console(markup=False).print(table(report, group))
+        return
+    for group in report["groups"]:
+        Console(markup=False).print(table(report, group))
+    if missing := report["not_measured"]:
+        print(f"Stopped at {missing[0]}, with {len(missing)} not measured. Means leave those out.")
 
 
 def table(report: dict[str, Any], group: str) -> Table:
