@@ -19,12 +19,6 @@ class Candidate(NamedTuple):
     reason: str
 
 
-def count_tiles(problem: Problem, config: GemmConfig) -> int:
-    """Tiles of a whole cluster in a problem that is already transposed if `config` says so."""
-    rows, columns = (extent * ctas for extent, ctas in zip(config.tile, config.cluster, strict=True))
-    return -(-problem.m // rows) * -(-problem.n // columns) * problem.batch_count
-
-
 def count_slots(size: Any, sm_count: int) -> Any:
     """Clusters of `size` CTAs that run at once. Each must fit in one GPC, so those beyond pairs leave SMs idle."""
     return np.maximum(1, (sm_count - (size > 2) * (sm_count // 11)) // size - (size == 3))

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from cutekit._gemm import MAX_CLUSTER
 from cutekit.gemm_sm100 import Config
-from cutekit.ops._cost import STAGE_BYTES, Candidate, count_slots, count_steps, count_tiles
+from cutekit.ops._cost import STAGE_BYTES, Candidate, count_slots, count_steps
 from cutekit.ops._gemm_problem import Problem
 
 # Each rate is for a microsecond.
@@ -44,13 +44,20 @@ def candidates(problem: Problem, sm_count: int) -> Iterator[Candidate]:
         seen = problem.transposed() if config.swap else problem
         if is_narrow and seen.n > 2 * config.tile[1] or not _suits(seen, config.tile[1]):
             continue
-        tiles, slots = count_tiles(seen, config), int(count_slots(math.prod(config.cluster), sm_count))
+        tiles, slots = _tiles_and_slots(seen, config, sm_count)
         for splits in _SPLITS:
             if splits == 1 or 0 < tiles % slots * splits <= slots and 2 * splits <= count_steps(problem):
                 # A cluster must fit in one GPC, so large ones leave some SMs idle.
                 in_cluster = config.cluster == (1, 1) and 1 < splits <= MAX_CLUSTER and tiles * splits <= slots * 7 / 8
                 split = dataclasses.replace(config, splits=splits, reduce_in="cluster" if in_cluster else "workspace")
                 yield _estimate(seen, split, sm_count)
+
+
+def _tiles_and_slots(problem: Problem, config: Config, sm_count: int) -> tuple[int, int]:
+    """Tiles of a whole cluster, in a problem already transposed if `config` says so, and how many run at once."""
+    rows, columns = (extent * ctas for extent, ctas in zip(config.tile, config.cluster, strict=True))
+    tiles = -(-problem.m // rows) * -(-problem.n // columns) * problem.batch_count
+    return tiles, int(count_slots(math.prod(config.cluster), sm_count))
 
 
 def _suits(problem: Problem, columns: int) -> bool:
@@ -61,8 +68,8 @@ def _suits(problem: Problem, columns: int) -> bool:
 
 def _estimate(problem: Problem, config: Config, sm_count: int) -> Candidate:
     (rows, columns), (ctas_m, ctas_n), steps = config.tile, config.cluster, count_steps(problem)
-    tiles = count_tiles(problem, config)
-    waves, rest = divmod(tiles, int(count_slots(math.prod(config.cluster), sm_count)))
+    tiles, slots = _tiles_and_slots(problem, config, sm_count)
+    waves, rest = divmod(tiles, slots)
     own_steps = waves * steps + bool(rest) * -(-steps // config.splits)
     operands = (problem.m + problem.n) * problem.k * problem.a.element_bytes
     out = problem.m * problem.n * problem.out.element_bytes
