@@ -8,6 +8,7 @@ GROUPS = {
     "deep": "gemm",
     "unaligned": "gemm",
     "models": "gemm",
+    "random": "gemm",
     "fp8-tensor": "fp8",
     "fp8-row": "fp8",
     "fp8-block": "fp8",

@@ -1,6 +1,7 @@
 """bfloat16 products against cuBLAS."""
 
 import functools
+import random
 from collections.abc import Iterator
 
 import torch
@@ -8,6 +9,14 @@ from torch import Tensor
 
 import cutekit
 from cutekit._bench._measure import OURS, Case, relative_error
+
+
+def _random_shapes(count: int) -> Iterator[tuple[int, int, int]]:
+    """Any M from 16 to 8192, with N and K in steps of 64 from 1024 to 16384, each uniform in its logarithm."""
+    rng = random.Random(0)
+    for _ in range(count):
+        yield round(2 ** rng.uniform(4, 13)), 64 * round(2 ** rng.uniform(4, 8)), 64 * round(2 ** rng.uniform(4, 8))
+
 
 # (M, N, K), as `a @ w.T` unless a form follows.
 SHAPES: dict[str, list[tuple[int, int, int] | tuple[int, int, int, str]]] = {
@@ -39,6 +48,7 @@ SHAPES: dict[str, list[tuple[int, int, int] | tuple[int, int, int, str]]] = {
         (12608, 3072, 768),  # ViT-B/16 on 64 images
         (1500, 5120, 1280),  # Whisper large
     ],
+    "random": [*_random_shapes(40)],  # Nor on these.
 }
 # Rows, columns, the cluster's two extents, and ping-pong.
 _QUACK_TILES = [
