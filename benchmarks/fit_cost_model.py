@@ -32,13 +32,11 @@ FAVOURITES = 30
 def shapes() -> Iterator[tuple[str, int, int, int]]:
     """A kind is the operands' majors in bfloat16, or an FP8 recipe."""
     rng = random.Random(5)
-    heights = [4, 16, 32, 40, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1536, 2560, 4096, 8192]
-    widths = [640, 896, 1024, 1536, 2048, 2560, 3200, 3456, 4352, 4864, 5632, 6656, 7680, 8960, 9728, 12288, 20480]
-    for kind in ("nt", "nt", "nt", "nn", "tensor", "block") * 2:
-        for m in heights:
-            m, n = rng.choice([m, rng.randint(m, m * 5 // 4)]), rng.choice(widths)
-            depths = [512, 1024, 2048, 2560, 4096, 8192] if m * n > 4e6 else [1024, 2048, 4096, 7168, 12288, 24576]
-            yield kind, m, n, rng.choice(depths) + (8 if kind == "nt" and rng.random() < 0.08 else 0)
+    for kind in ("nt",) * 420 + ("nn",) * 80 + ("tensor",) * 130 + ("block",) * 60:
+        m_step, n_step = rng.choice([1, 1, 4, 64]), rng.choice([64, 128, 256, 512] if kind in ("nt", "nn") else [128])
+        m, n = (step * math.ceil(2 ** rng.uniform(*x) / step) for step, x in ((m_step, (3, 13)), (n_step, (9.3, 14.5))))
+        k = 128 * round(2 ** rng.uniform(2, 7.5 if m * n < 2e7 else 6))
+        yield kind, m, n, k + (8 if kind == "nt" and rng.random() < 0.06 else 0)
 
 
 def operands(kind: str, m: int, n: int, k: int, device: str) -> tuple[Any, ...]:

@@ -64,7 +64,7 @@ class GemmConfig:
 
     `tile` is one CTA's part of the output, and `tile_k` the depth of a stage (128 bytes by default). `cluster` CTAs
     along M and N share their operands. `stages` defaults to all that fit. With `swap`, the kernel computes the
-    transposed product, so that the tile's second extent runs along M and can be small.
+    transposed product, so that the tile's second extent runs along M and can fit it closely.
 
     The rest need no recompilation. The tiles that do not fill a last wave are split along K into `splits` parts,
     added up through a global `workspace` or within a `cluster`. Tiles are ordered in panels `panel` clusters thick.
@@ -192,7 +192,7 @@ class GemmKernel:
     @cached_property
     def out_plan(self) -> Any:
         """The output's plan, if TMA stores it."""
-        return self.out_tile.plan(_BATCH_MODES) if self.spec.epilogue.store == "tma" else None
+        return self.out_tile.plan(_BATCH_MODES) if self.spec.epilogue.uses_tma else None
 
     @property
     def partials(self) -> Partials:

@@ -4,7 +4,7 @@ It is compiled and simulated, and has never run on hardware.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -64,6 +64,8 @@ class Config(GemmConfig):
         check_mma_shape(self.tile, Cluster(self.cluster, self.pair).group)
 
     def _kernel(self, spec: GemmSpec) -> GemmKernel:
+        if spec.epilogue.store == "columns":  # That takes Hopper's fragments.
+            spec = replace(spec, epilogue=replace(spec.epilogue, store="scatter"))
         return _BlackwellGemm(spec, self)
 
 

@@ -112,7 +112,7 @@ class _HopperGemm(GemmKernel):
     def backlog_registers(self) -> int:
         """Registers in which a tile waits to be stored under the next one's MMAs. Ping-pong hides stores by itself."""
         epilogue, sums = self.spec.epilogue, self.blocks * self.config.tile[1] // 2
-        if self.config.pingpong or not self.trades_registers or epilogue.store != "tma" or epilogue.reads_matrix:
+        if self.config.pingpong or not self.trades_registers or not epilogue.uses_tma or epilogue.reads_matrix:
             return 0
         spare = max(0, self.register_shares[1] - sums - epilogue.registers)
         if self.spec.promote:  # It is empty again after one stage, so it takes only what would wait for a buffer.
@@ -144,7 +144,8 @@ class _HopperGemm(GemmKernel):
         widths = [span // ELEMENT_BYTES[dtype] for span in (128, 64, 32) if columns * ELEMENT_BYTES[dtype] % span == 0]
         if not widths:
             raise ValueError(f"Rows of {columns} {dtype} elements cannot be staged. Use a multiple of 16 columns.")
-        tiles = [SharedTile(dtype, (self.fragment.rows, width)) for width in widths[:2]]
+        major = int(self.spec.epilogue.store != "columns")
+        tiles = [SharedTile(dtype, (self.fragment.rows, width), major) for width in widths[:2]]
         return max(tiles, key=lambda tile: self._stages_beside(self._buffers(tile) * self.math_warps * tile.bytes))
 
     def _buffers(self, out_tile: SharedTile) -> int:

@@ -73,6 +73,29 @@ def test_tiles_wait_to_be_stored_under_the_next_ones(device, out_dtype, k):
     check(a, b, out_dtype=out_dtype, config=Config((128, 192), splits=2))
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        Config((128, 176), cluster=(2, 1), swap=True, splits=2),
+        Config((128, 128), cluster=(1, 2), pingpong=True, swap=True),
+        Config((64, 96), warpgroups=1, swap=True, splits=3, reduce_in="cluster"),
+    ],
+    ids=str,
+)
+def test_tma_stores_a_swapped_tile_inside_its_view(device, config):
+    n = config.tile[0] * (target_for(device).sm_count + 1) - 24
+    a, b = operands(333, n, 200, device)
+    options = {"bias": normal(n, device=device), "activation": "relu", "config": config}
+    check(a, b, lambda frame: frame[3:-2, 8 : 8 + n], (338, n + 24), **options)
+    assert "out" in cutekit.explain_gemm(a, b, **options).plans
+
+
+@pytest.mark.parametrize(("n", "out_dtype"), [(203, torch.bfloat16), (200, torch.float32)], ids=str)
+def test_a_swapped_tile_that_tma_cannot_store_is_scattered(device, n, out_dtype):
+    config = Config((128, 80), swap=True)
+    check(*operands(90, n, 72, device), lambda frame: frame[:, :n], (90, 208), out_dtype, config=config)
+
+
 def test_an_edge_tile_that_is_split_overlaps_a_whole_one_and_repeats_bit_for_bit(device):
     a, b = operands(128 * target_for(device).sm_count + 40, 128, 776, device)
     first = check(a, b, out_dtype=torch.float32, config=Config((128, 128), splits=3))

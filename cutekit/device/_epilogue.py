@@ -11,6 +11,7 @@ from cutekit.device._memory import load_bits, narrow, pack, store_bits, store_wo
 from cutekit.device._trace import Value, minimum, when
 
 Batch = tuple[Value, Value]
+Store = Literal["tma", "columns", "rows", "scatter"]
 
 
 class Strides(NamedTuple):
@@ -54,15 +55,20 @@ class Epilogue:
     """`activation(alpha · scale_a · scale_b · sum + beta · c + bias)`, rounded to `dtype`.
 
     `terms` describes scale_a, scale_b, c and bias in that order, with None for those that are absent.
-    `store` is the way out: "tma"; "rows", through shared memory, for any row-major strides; "scatter", straight from
-    registers, for any strides at all.
+    `store` is the way out: "tma"; "columns", by TMA too, for a column-major output of 16-bit elements; "rows", through
+    shared memory, for any row-major strides; "scatter", straight from registers, for any strides at all.
     """
 
     dtype: str
-    store: Literal["tma", "rows", "scatter"] = "tma"
+    store: Store = "tma"
     has_alpha: bool = False
     terms: tuple[Term | None, ...] = (None,) * 4
     activation: str | Callable[[Value], Value] | None = None
+
+    @property
+    def uses_tma(self) -> bool:
+        """Whether TMA stores the output."""
+        return self.store in ("tma", "columns")
 
     @property
     def reads_matrix(self) -> bool:
@@ -72,7 +78,7 @@ class Epilogue:
     @property
     def registers(self) -> int:
         """What a thread needs beside its sums in order not to spill."""
-        return 64 if self.reads_matrix else 48 if any(self.terms) or self.store != "tma" else 32
+        return 64 if self.reads_matrix else 48 if any(self.terms) or not self.uses_tma else 32
 
     def apply(self, total: Value, alpha: Value, beta: Value, terms: Sequence[Value | None]) -> Value:
         """The unrounded result for one sum, given the values of the terms at its element."""

@@ -45,12 +45,13 @@ class MmaFragment:
         self.write_words(tile, pack(values, tile.dtype))
 
     def write_words(self, tile: SharedTile, words: Sequence[Value]) -> None:
-        """As `write`, for values that `pack` has already rounded."""
+        """As `write`, for values that `pack` has already rounded. A tile of 16-bit elements may be column-major."""
         lane = lane_index()
         if tile.element_bytes == 2:
+            row, column = (lane & 15, (lane >> 4) * 8) if tile.major == 1 else (lane & 8, (lane >> 4) * 8 + (lane & 7))
+            text = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * (tile.major == 0)}.shared.b16 [$0], {operands(1, 4)};"
             for i in range(0, len(words), 4):
-                address = tile.address_of(lane & 15, (lane >> 4) * 8 + i * 4)
-                ptx(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {operands(1, 4)};", address, *words[i : i + 4])
+                ptx(text, tile.address_of(row, column + i * 4), *words[i : i + 4])
             return
         row, column = self.lane_origin(lane)
         for i in range(0, len(words), 2):

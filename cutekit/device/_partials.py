@@ -66,7 +66,7 @@ class Partials:
     ) -> None:
         """A warp adds up `patches` over all splits, finishes them and stores them. Any past the tile are ignored."""
         # A patch is wide for an output whose rows are contiguous, and tall for any other.
-        bands = 1 if output.epilogue.store == "scatter" else math.gcd(self.tile[1] // _BAND, 4)
+        bands = math.gcd(self.tile[1] // _BAND, 4) if output.epilogue.store in ("tma", "rows") else 1
         height, across, lane = WARP * _RUN // (bands * _BAND), self.tile[1] // (bands * _BAND), lane_index()
         lane_row, lane_column = (lane >> 1) % height, (lane >> 1) // height * _BAND + (lane & 1) * _RUN
         inside = (minimum(patch, self.patches - 1) for patch in patches)

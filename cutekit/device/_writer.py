@@ -25,13 +25,13 @@ class Staging:
 
     @classmethod
     def allocate(cls, memory: SharedMemory, tile: SharedTile, warps: int, buffers: int) -> "Staging":
-        """`tile` is row-major, as tall as a fragment and one panel wide."""
+        """`tile` has the output's major, and is as tall as a fragment and at most 128 bytes wide."""
         return cls(tile, buffers, memory.allocate(warps * buffers * tile.bytes, tile.alignment))
 
 
 @dataclass(frozen=True, eq=False)
 class Writer:
-    """One warp's way out. `staging` is None for the "scatter" store, and `tensor` for all but the "tma" store."""
+    """One warp's way out. `staging` is None for the "scatter" store, and `tensor` unless TMA stores."""
 
     output: Output
     fragment: Fragment

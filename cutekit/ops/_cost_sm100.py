@@ -73,7 +73,7 @@ def _estimate(problem: Problem, config: Config, sm_count: int) -> Candidate:
     own_steps = waves * steps + bool(rest) * -(-steps // config.splits)
     operands = (problem.m + problem.n) * problem.k * problem.a.element_bytes
     out = problem.m * problem.n * problem.out.element_bytes
-    slowdown = _SCATTER_SLOWDOWN if problem.store(columns) == "scatter" else 1
+    slowdown = _SCATTER_SLOWDOWN if problem.store(columns) in ("columns", "scatter") else 1
     store = rows * columns * problem.out.element_bytes * slowdown / _SM_BYTES
     bounds = {
         "the tensor cores": own_steps * 128 * columns * STAGE_BYTES / _FLOPS_PER_SM,  # 64 rows take as long as 128.

@@ -12,9 +12,9 @@ from cutekit.ops._cost import Candidate, count_slots
 from cutekit.ops._gemm_problem import Problem
 from cutekit.ops._model_sm90 import LIMITS, Kernels, estimate
 
-_DOWN, _ACROSS = (2, 1), (1, 2)
+_DOWN, _ACROSS, _SQUARE = (2, 1), (1, 2), (2, 2)
 _KERNELS_FOR_ALL_M = 12
-_TYPICAL_M = np.array([8, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 16384])
+_TYPICAL_M = np.array([8, 16, 32, 48, *(m << shift for shift in range(7) for m in (64, 80, 96, 112)), 8192, 16384])
 _NARROW = 64
 
 
@@ -23,35 +23,48 @@ def _tiles(rows: int, widths: Sequence[int], cluster: tuple[int, int] = (1, 1), 
     return [Config((rows, width), cluster=cluster, **teams, **fields) for width in widths]  # type: ignore[arg-type]
 
 
-# By the operands' bytes.
+# By the operands' bytes. Tiles are finer across than down, so the swapped ones are those that fit an odd M.
 MENUS = {
     2: (
-        *_tiles(128, (128, 192, 208), _DOWN, pingpong=True),
+        *_tiles(128, (192, 208), _DOWN, pingpong=True),
         *_tiles(128, (128,), _ACROSS, pingpong=True),
         *_tiles(192, (128,), _ACROSS, pingpong=True),
         *_tiles(256, (128,), _ACROSS),
-        *_tiles(192, (128, 160), _DOWN),
+        *_tiles(192, (128, 160, 176), _DOWN),
         *_tiles(192, (96, 160, 192), _ACROSS),
-        *_tiles(128, (80, 96, 112, 128, 144, 160, 176, 224, 256), _DOWN),
-        *_tiles(128, (112, 128, 192), _ACROSS),
+        *_tiles(128, (80, 96, 112, 128, 144, 160, 176, 208, 224, 256), _DOWN),
+        *_tiles(128, (112, 128, 192, 224), _ACROSS),
         *_tiles(128, (64,), (1, 4)),
-        *_tiles(128, (64,), (2, 2)),
+        *_tiles(128, (112,), _SQUARE),
         *_tiles(128, (96,), (3, 1)),
         *_tiles(64, (96, 144), (3, 1), tile_k=128),
-        *_tiles(64, (64, 80, 96, 128, 160), _DOWN, tile_k=128),
+        *_tiles(64, (64, 80, 128, 144), _DOWN, tile_k=128),
         *_tiles(64, (128,), _ACROSS, tile_k=128),
+        *_tiles(64, (128,), _SQUARE, tile_k=128),
         *_tiles(64, (48, 80, 112, 128), tile_k=128),
+        *_tiles(128, (160,), _ACROSS, swap=True, pingpong=True),
+        *_tiles(192, (112,), _ACROSS, swap=True, pingpong=True),
+        *_tiles(192, (48, 80), _ACROSS, swap=True),
+        *_tiles(128, (144,), _DOWN, swap=True),
+        *_tiles(128, (48, 112), _ACROSS, swap=True),
+        *_tiles(128, (80, 96), _SQUARE, swap=True),
+        *_tiles(64, (80,), _DOWN, swap=True, tile_k=128),
+        *_tiles(64, (48, 80), _ACROSS, swap=True, tile_k=128),
+        *_tiles(64, (64,), _SQUARE, swap=True, tile_k=128),
         *_tiles(64, (16, 32, 64), swap=True, tile_k=128),
         *_tiles(128, (32,), swap=True, tile_k=128),
     ),
     1: (
         *_tiles(256, (128,), _ACROSS),
         *_tiles(192, (128,), _DOWN),
-        *_tiles(192, (96, 128), _ACROSS),
-        *_tiles(128, (64, 96, 128, 160, 192), _DOWN),
-        *_tiles(128, (128,), _ACROSS),
+        *_tiles(192, (128,), _ACROSS),
+        *_tiles(128, (64, 96, 128, 144, 160), _DOWN),
+        *_tiles(128, (128, 192), _ACROSS),
         *_tiles(64, (64, 80, 128), _DOWN),
-        *_tiles(64, (32, 48, 80, 96, 128)),
+        *_tiles(64, (32, 48, 80, 96)),
+        *_tiles(192, (80,), _ACROSS, swap=True),
+        *_tiles(128, (160,), _DOWN, swap=True),
+        *_tiles(128, (48, 80, 96, 160), _ACROSS, swap=True),
         *_tiles(64, (16, 32), swap=True),
     ),
 }
@@ -66,22 +79,30 @@ def _ways(kernels: Kernels, m: np.ndarray, sm_count: int) -> tuple[np.ndarray, n
     return splits, np.isin(np.arange(splits.shape[-1]), (1, 2))
 
 
-def _dozen(times: np.ndarray) -> list[int]:
+@functools.lru_cache(maxsize=256)
+def _dozen(problem: Problem, menu: tuple[Config, ...], sm_count: int) -> tuple[Config, ...]:
     """Greedily, the kernels that together are fastest over the typical M, each of which counts by its logarithm."""
-    logs, chosen = np.log(times), list[int]()
+    kernels, m = Kernels.of(problem, menu), _TYPICAL_M.astype(float)[:, None, None]
+    times, _ = estimate(kernels, m, *_ways(kernels, m, sm_count), sm_count)
+    logs, chosen = np.log(times.min(-1)), list[int]()
     best = np.full((len(logs), 1), np.inf)
     for _ in range(_KERNELS_FOR_ALL_M):
         totals = np.minimum(best, logs).sum(0)
         totals[chosen] = np.inf
         chosen.append(int(totals.argmin()))
         best = np.minimum(best, logs[:, chosen[-1], None])
-    return chosen
+    return tuple(menu[i] for i in chosen)
 
 
 @functools.cache
-def _oriented(size: int, transposed: bool, tall: bool) -> tuple[Config, ...]:
-    """A narrow tile lies along the shorter side; any other keeps the output's rows contiguous."""
-    return tuple(dataclasses.replace(c, swap=not tall if c.swap else transposed) for c in MENUS[size])
+def _oriented(size: int, transposed: bool, tall: bool, can_swap: bool) -> tuple[Config, ...]:
+    """A narrow swapped tile lies along the shorter side. For any other, `swap` is relative to the output's major."""
+    menu = (c for c in MENUS[size] if can_swap or _is_narrow(c) or not c.swap)
+    return tuple(dataclasses.replace(c, swap=not tall if _is_narrow(c) else c.swap != transposed) for c in menu)
+
+
+def _is_narrow(config: Config) -> bool:
+    return config.swap and config.cluster == (1, 1) and config.tile[1] <= _NARROW
 
 
 def _has_room(config: Config, spec: GemmSpec) -> bool:
@@ -97,14 +118,19 @@ def candidates(problem: Problem, sm_count: int, whole_menu: bool = False) -> Ite
     """Each useful split of the dozen kernels that suit this N and K. M has no say in those, so it compiles no more."""
     transposed = 0 < problem.out.strides[0] < problem.out.strides[1]
     spec = (problem.transposed() if transposed else problem).spec(tile_columns=128)
-    menu = [c for c in _oriented(problem.a.element_bytes, transposed, problem.n <= _NARROW) if _has_room(c, spec)]
-    kernels, m = Kernels.of(problem, menu), np.array([problem.m, *_TYPICAL_M], float)[:, None, None]
+    # A wide swapped tile needs TMA to store it, and would have a block scale for each of its columns.
+    can_swap = spec.epilogue.store == "tma" and problem.out.element_bytes == 2 and not problem.scale_rows
+    oriented = _oriented(problem.a.element_bytes, transposed, problem.n <= _NARROW, can_swap)
+    menu = tuple(c for c in oriented if _has_room(c, spec))
+    if not whole_menu:
+        menu = _dozen(dataclasses.replace(problem, m=int(_TYPICAL_M[-1])), menu, sm_count)
+    kernels, m = Kernels.of(problem, menu), np.array(problem.m, float)
     splits, in_cluster = _ways(kernels, m, sm_count)
     times, limits = estimate(kernels, m, splits, in_cluster, sm_count)
-    tiles = kernels.tiles(m[0]) * kernels.ctas
-    for i in range(len(menu)) if whole_menu else _dozen(times[1:].min(-1)):
-        ways = {(int(n), bool(n > 1 and in_cluster[j])): j for j, n in enumerate(splits[0, i])}
+    tiles = kernels.tiles(m) * kernels.ctas
+    for i, listed in enumerate(menu):
+        ways = {(int(n), bool(n > 1 and in_cluster[j])): j for j, n in enumerate(splits[i])}
         for (count, is_in_cluster), j in ways.items():
-            config = dataclasses.replace(menu[i], splits=count, reduce_in="cluster" if is_in_cluster else "workspace")
-            reason = f"bound by {LIMITS[limits[0, i, j]]}; its tiles make {tiles[i, 0] / sm_count:.2f} waves"
-            yield Candidate(config, float(times[0, i, j]), reason)
+            config = dataclasses.replace(listed, splits=count, reduce_in="cluster" if is_in_cluster else "workspace")
+            reason = f"bound by {LIMITS[limits[i, j]]}; its tiles make {tiles[i, 0] / sm_count:.2f} waves"
+            yield Candidate(config, float(times[i, j]), reason)

@@ -18,6 +18,7 @@ from cutekit.runtime import target_for
 _RUNNERS_UP = 3
 _STORES = {
     "tma": "TMA stores the output",
+    "columns": "warps transpose the output in shared memory, and TMA stores it",
     "rows": "the output's rows do not start and end on 16 bytes, so warps store them through shared memory",
     "scatter": "warps store the output straight from registers",
 }

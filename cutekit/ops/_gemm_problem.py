@@ -3,18 +3,19 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from cutekit._gemm import GemmSpec, Operand
 from cutekit._gemm_scales import SCALE_BLOCK
-from cutekit.device._epilogue import Epilogue, Term
+from cutekit.device._epilogue import Epilogue, Store, Term
 from cutekit.device._memory import ELEMENT_BYTES
 from cutekit.ops._gemm_checks import MAX_EXTENT, Inputs, Result
 from cutekit.ops._tensors import dtype_name
 
 TMA_ALIGNMENT = 16
+_MAX_SCATTERED_COLUMNS = 32  # So few leave registers sooner than they would pass through shared memory.
 
 
 class View(NamedTuple):
@@ -136,12 +137,16 @@ class Problem:
         )
         return a, b
 
-    def store(self, tile_columns: int) -> Literal["tma", "rows", "scatter"]:
+    def store(self, tile_columns: int) -> Store:
         """The epilogue's way out. A TMA store clips at 16 bytes, so it needs rows that end on such a boundary."""
         (row, column), size = self.out.strides[:2], self.out.element_bytes
-        if tile_columns % 16 or not column or 0 < row < column:
+        extents, major = (self.m, self.n), int(not 0 < row < column)
+        if tile_columns % 16 or not column:
             return "scatter"
-        return "tma" if self.out.suits_tma((self.m, self.n), 1) and self.n * size % TMA_ALIGNMENT == 0 else "rows"
+        suits_tma = self.out.suits_tma(extents, major) and extents[major] * size % TMA_ALIGNMENT == 0
+        if major == 1:
+            return "tma" if suits_tma else "rows"
+        return "columns" if suits_tma and size == 2 and tile_columns > _MAX_SCATTERED_COLUMNS else "scatter"
 
     def can_overlap_tiles(self) -> tuple[bool, bool]:
         """Along M and N. Not with `c`, which may be the output itself, nor where a block of rows shares a scale."""

@@ -13,46 +13,47 @@ from cutekit.ops._cost import OVERLAP_STEP, STAGE_BYTES, count_slots, count_step
 from cutekit.ops._gemm_problem import Problem
 
 LIMITS = ("memory", "the tensor cores", "power", "each SM's requests", "each SM's loads", "L2", "the stores")
-_STORE_SLOWDOWN = {"tma": 1, "rows": 2, "scatter": 6}
+_STORE_SLOWDOWN = {"tma": 1, "columns": 1, "rows": 2, "scatter": 6}
 
 
 class Rates(NamedTuple):
     """The model's constants, in microseconds. `benchmarks/fit_cost_model.py` fits them, here on an H100."""
 
-    launch: float = 1.18
-    lengthwise: float = 0.364  # more for clusters that lie along the longer side, and so share the smaller operand
-    mma: float = 1.97e-05  # for an element of a tile, through a stage
-    power: float = 1.55e-05  # the same at the power limit, which the SMs share
-    cooperation: float = 0.00574  # the share that a stage takes longer without ping-pong
-    third_warpgroup: float = 0.0184  # the same with three warpgroups, unless they fill gaps that promotion leaves
-    promotion: float = 0.0901  # for a block of FP8 sums that a lone warpgroup waits for
-    block_scales: float = 0.00567  # for a stage of a 128×128 tile whose columns cross a block's edge
-    request: float = 0.00091  # for a line of L2 that one SM asks for
-    empty_row: float = 0.00176  # for a row past the tensor's edge, which TMA fills with zeros
-    neighbour: float = 0.329  # the share that requests take longer when both SMs of a TPC are busy
-    multicast: float = 0.299  # the same for rows that go to several CTAs
-    delivery: float = 0.000558  # for a row of a stage that arrives in one SM
-    gpc_delivery: float = 0.000749  # the same when all the SMs of its GPC are busy
-    stage_row: float = 0.00196  # the share more that those take for each row of a stage, since fewer stages fit
-    line: float = 8.92e-06  # for a line that L2 serves, to any SM
-    operand_byte: float = 2.85e-07  # from memory
-    shallow: float = 0.0798  # the share more that takes in stages of one line
-    shared: float = 0.327  # the same for each doubling of the clusters that read the larger operand
-    output_byte: float = 1.78e-07  # of the last wave, which nothing hides
-    store: float = 2.63e-05  # for an element of a tile
-    panel: float = 0.0417  # for a staged piece of a warp's strip
-    backlog: float = 0.323  # the share of a store that shows under the next tile's MMAs
-    turn: float = 0.0588  # for starting ping-pong
-    turn_panel: float = 0.0936  # more for a piece that is stored while the other warpgroup multiplies
-    cluster_split: float = 0.835  # for each split that is added within a cluster
-    cluster_byte: float = 6.55e-05  # of a tile's partial sums
-    workspace: float = 1.31
-    workspace_split: float = 0.0137
-    workspace_tile_byte: float = 2.39e-05  # of a tile's partial sums
-    workspace_byte: float = 3.67e-07  # of all partial sums
-    full_registers: float = 0.636  # if the reduction cannot start beside the product
-    memory_blend: float = 3.62
-    blend: float = 5.26  # Limits that are close add a little, so the largest is taken as a norm of this order.
+    launch: float = 1.31
+    lengthwise: float = 0.479  # more for clusters that lie along the longer side, and so share the smaller operand
+    mma: float = 2.09e-05  # for an element of a tile, through a stage
+    power: float = 1.78e-05  # the same at the power limit, which the SMs share
+    cooperation: float = 0.00708  # the share that a stage takes longer without ping-pong
+    promotion: float = 0.0857  # for a block of FP8 sums that a lone warpgroup waits for
+    block_scales: float = 0.00929  # for a stage of a 128×128 tile whose columns cross a block's edge
+    request: float = 0.000693  # for a line of L2 that one SM asks for
+    empty_row: float = 0.00213  # for a row past the tensor's edge, which TMA fills with zeros
+    neighbour: float = 0.654  # the share that requests take longer when both SMs of a TPC are busy
+    delivery: float = 0.000863  # for a row of a stage that arrives in one SM
+    gpc_delivery: float = 0.000993  # the same when all the SMs of its GPC are busy
+    readers: float = 0.0305  # the share more that takes for each doubling of the clusters that read the larger operand
+    stage_row: float = 0.000748  # the share more that those take for each row of a stage, since fewer stages fit
+    line: float = 9.98e-06  # for a line that L2 serves, to any SM
+    operand_byte: float = 2.95e-07  # from memory
+    few_sms: float = 0.124  # the share more that takes if half of the SMs or fewer ask
+    shallow: float = 0.0553  # the share more that takes in stages of one line
+    shared: float = 0.367  # the same for each doubling of the clusters that read the larger operand
+    output_byte: float = 2.69e-07  # of the last wave, which nothing hides
+    store: float = 1.92e-05  # for an element of a tile
+    transposing: float = 9.11e-06  # more if it is stored by columns
+    panel: float = 0.0566  # for a staged piece of a warp's strip
+    backlog: float = 0.402  # the share of a store that shows under the next tile's MMAs
+    turn_panel: float = 0.106  # more for a piece that is stored while the other warpgroup multiplies
+    cluster_split: float = 0.771  # for each split that is added within a cluster
+    cluster_byte: float = 7.53e-05  # of a tile's partial sums
+    workspace: float = 1.06
+    workspace_split: float = 0.00614
+    workspace_tile_byte: float = 3.63e-05  # of a tile's partial sums
+    workspace_byte: float = 3.35e-07  # of all partial sums
+    lone_element: float = 2.67e-05  # of a split tile whose rows are not contiguous in the output
+    full_registers: float = 0.245  # if the reduction cannot start beside the product
+    memory_blend: float = 4.02
+    blend: float = 9.31  # Limits that are close add a little, so the largest is taken as a norm of this order.
 
 
 RATES = Rates()
@@ -79,6 +80,7 @@ class Kernels(NamedTuple):
     a_overlaps: np.ndarray
     b_overlaps: np.ndarray
     store_slowdown: np.ndarray
+    by_columns: np.ndarray
     is_shallow: np.ndarray
 
     @classmethod
@@ -91,9 +93,10 @@ class Kernels(NamedTuple):
         for c in configs:
             sides = zip((seen[c.swap].a, seen[c.swap].b), majors[c.swap], c.tile, strict=True)
             lines = [_lines(x.strides[major == 0] * x.element_bytes, major, extent) for x, major, extent in sides]
-            slowdown = _STORE_SLOWDOWN[seen[c.swap].store(c.tile[1])]
+            store = seen[c.swap].store(c.tile[1])
+            way_out = _STORE_SLOWDOWN[store], store == "columns"
             shape = c.swap, *c.tile, *c.cluster, c.pingpong, c.warpgroups
-            rows.append((*common, *shape, *lines, *seen[c.swap].can_overlap_tiles(), slowdown, c.tile_k is None))
+            rows.append((*common, *shape, *lines, *seen[c.swap].can_overlap_tiles(), *way_out, c.tile_k is None))
         return cls(*np.array(rows, float).T[..., None])
 
     @property
@@ -138,8 +141,7 @@ def _requests(k: Kernels, m: np.ndarray, items: np.ndarray, rates: Rates) -> tup
         past = np.where(overlaps * (extent >= tile), -extent % OVERLAP_STEP, covered - extent)
         empty = np.minimum(past, part) / np.minimum(items, count)
         lines = lines + part * per_row * (1 - past / covered)
-        own = (part - empty) * per_row * rates.request + empty * rates.empty_row
-        time = time + own * (1 + rates.multicast * (sharers > 1))
+        time = time + (part - empty) * per_row * rates.request + empty * rates.empty_row
     return lines, time
 
 
@@ -147,7 +149,7 @@ def _mma_step(k: Kernels, rates: Rates) -> np.ndarray:
     area = k.rows * k.columns
     waits = k.rows / 64 / k.warpgroups**3  # Each warpgroup's blocks, less and less felt as others fill the gaps.
     scales = k.has_block_scales * (128 % k.columns > 0) * area / 128**2 * rates.block_scales
-    slowdown = 1 + rates.cooperation * (1 - k.pingpong) + rates.third_warpgroup * (k.warpgroups == 3) * (1 - k.promotes)
+    slowdown = 1 + rates.cooperation * (1 - k.pingpong)
     return rates.mma * area * slowdown + k.promotes * rates.promotion * waits + scales
 
 
@@ -167,14 +169,15 @@ def estimate(
     lines, requests = _requests(k, m, items, rates)
     is_tall = np.greater_equal(*k.extents(m))
     stage_rows = (k.rows + k.columns) * (2 - k.is_shallow)
-    delivery = np.maximum(rates.delivery, rates.gpc_delivery * gpc_share) * (1 + rates.stage_row * stage_rows)
     readers, is_lengthwise = np.where(is_tall, *k.grid(m)[::-1]), np.where(is_tall, k.ctas_m, k.ctas_n) > 1
+    delivery = np.maximum(rates.delivery, rates.gpc_delivery * gpc_share * (1 + rates.readers * np.log2(readers)))
+    delivery = delivery * (1 + rates.stage_row * stage_rows)
     streamed = (m + k.n) * (1 + rates.shallow * k.is_shallow) + abs(m - k.n) * rates.shared * np.log2(readers)
     panels = k.rows / (64 * np.where(k.pingpong, 1, k.warpgroups)) * k.columns / np.gcd(k.columns.astype(int), 64)
-    store = rates.store * area * k.store_slowdown + rates.panel * panels
+    store = (rates.store * k.store_slowdown + rates.transposing * k.by_columns) * area + rates.panel * panels
     limits = np.stack(
         np.broadcast_arrays(
-            streamed * k.steps * STAGE_BYTES * k.batches * rates.operand_byte,
+            streamed * k.steps * STAGE_BYTES * k.batches * rates.operand_byte * (1 + rates.few_sms * ~is_paired),
             own_steps * _mma_step(k, rates),
             all_steps / sm_count * area * rates.power,
             own_steps * requests * (1 + rates.neighbour * is_paired),
@@ -188,7 +191,7 @@ def estimate(
 
     team_sums = area / (128 * k.warpgroups)
     shown = np.where((k.store_slowdown == 1) & (team_sums > 64) & (k.promotes == 0), rates.backlog, 1)
-    total += np.where(k.pingpong, rates.turn, (items - 1) * store * shown)
+    total += (1 - k.pingpong) * (items - 1) * store * shown
     whole = store + area * busy * k.out_bytes * rates.output_byte
     through_cluster = splits * rates.cluster_split + 4 * area * rates.cluster_byte
     through_workspace = (
@@ -197,5 +200,6 @@ def estimate(
         + 4 * area * (rates.workspace_tile_byte + rest * splits * k.ctas * rates.workspace_byte)
         + rates.full_registers * ((k.warpgroups > 1) & (team_sums * (1 + k.promotes + k.pingpong) > 64))
     )
-    total += np.where(splits == 1, whole, np.where(in_cluster, through_cluster, through_workspace))
+    lone = k.by_columns * area * rest * k.ctas / sm_count * rates.lone_element
+    total += np.where(splits == 1, whole, np.where(in_cluster, through_cluster, through_workspace) + lone)
     return total, limits.argmax(0)

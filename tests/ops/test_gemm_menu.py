@@ -54,7 +54,8 @@ def test_every_candidate_can_launch_within_the_stated_workspace(shape, sm_count)
 
 @pytest.mark.parametrize(("size", "config"), [(s, c) for s, menu in _cost_sm90.MENUS.items() for c in menu], ids=str)
 def test_no_hopper_kernel_spills(size, config):
-    p = problem(512, 512, 512) if size == 2 else problem(512, 512, 512, E4M3, block_scaled=True)
+    takes_block_scales = _cost_sm90._is_narrow(config) or not config.swap
+    p = problem(512, 512, 512) if size == 2 else problem(512, 512, 512, E4M3, block_scaled=takes_block_scales)
     assert compile_kernel(kernel(p, config), "sm_90a").stack_bytes == 0
 
 
@@ -69,6 +70,13 @@ def test_every_hopper_kernel_can_load_operands_that_are_contiguous_along_m_and_n
 @pytest.mark.parametrize("config", _cost_sm90.MENUS[2], ids=str)
 def test_every_hopper_kernel_is_right_on_the_card(config):
     check(*operands(3000, 2904, 424, "cuda", majors="mn"), config=config)
+
+
+@pytest.mark.sm90
+@pytest.mark.parametrize("config", _cost_sm90.MENUS[1], ids=str)
+def test_every_hopper_fp8_kernel_is_right_on_the_card(config):
+    scale_a, scale_b = (torch.rand(shape, device="cuda") + 0.5 for shape in ((3001, 1), (1, 2904)))
+    check(*operands(3001, 2904, 424, "cuda", E4M3), scale_a=scale_a, scale_b=scale_b, config=config)
 
 
 @pytest.mark.parametrize(
@@ -95,6 +103,18 @@ def test_the_largest_tile_offered_for_an_epilogue_does_not_spill(given):
 def test_a_grid_is_padded_or_cut_to_what_the_gpcs_hold(shape, cluster, ctas):
     p, config = problem(*shape, 4096), _cost_sm90.Config((64, 48), warpgroups=1, cluster=cluster)
     assert arguments(p, config, kernel(p, config), 132)[0].ctas == ctas
+
+
+def test_wide_tiles_are_swapped_only_if_tma_can_store_them_and_no_block_scales_apply():
+    def stores(p):
+        offered = [candidate.config for candidate in _cost_sm90.candidates(p, 132, whole_menu=True)]
+        return {kernel(p, config).spec.epilogue.store for config in offered if config.tile[1] > 64}
+
+    shape = 328, 5888, 1024
+    assert stores(problem(*shape)) == stores(problem(*shape, out=empty(5888, 328).T)) == {"tma", "columns"}
+    assert stores(problem(*shape, out=empty(328, 5888, dtype=torch.float32))) == {"tma"}
+    assert stores(problem(*shape, E4M3, block_scaled=True)) == {"tma"}
+    assert stores(problem(328, 5889, 1024)) == {"rows"}
 
 
 def test_the_choice_follows_the_regime():
