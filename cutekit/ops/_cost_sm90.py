@@ -16,6 +16,7 @@ _DOWN, _ACROSS, _SQUARE = (2, 1), (1, 2), (2, 2)
 _KERNELS_FOR_ALL_M = 12
 _TYPICAL_M = np.array([8, 16, 32, 48, *(m << shift for shift in range(7) for m in (64, 80, 96, 112)), 8192, 16384])
 _NARROW = 64
+_WORKSPACE_TOLL = 0.25  # µs that a workspace must save on the GPU, since it costs the host about 4 a call
 
 
 def _tiles(rows: int, widths: Sequence[int], cluster: tuple[int, int] = (1, 1), **fields: int) -> list[Config]:
@@ -127,6 +128,7 @@ def candidates(problem: Problem, sm_count: int, whole_menu: bool = False) -> Ite
     kernels, m = Kernels.of(problem, menu), np.array(problem.m, float)
     splits, in_cluster = _ways(kernels, m, sm_count)
     times, limits = estimate(kernels, m, splits, in_cluster, sm_count)
+    times += _WORKSPACE_TOLL * ((splits > 1) & ~in_cluster)
     tiles = kernels.tiles(m) * kernels.ctas
     for i, listed in enumerate(menu):
         ways = {(int(n), bool(n > 1 and in_cluster[j])): j for j, n in enumerate(splits[i])}

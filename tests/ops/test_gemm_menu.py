@@ -124,5 +124,5 @@ def test_the_choice_follows_the_regime():
             for m, n, k in [(4096, 4096, 4096), (8, 4096, 4096), (256, 256, 65536)]
         )
     assert large.config.cluster != (1, 1) and large.workspace_bytes == 0
-    assert decode.config.swap
+    assert decode.config.swap and decode.workspace_bytes == 0
     assert deep.config.splits > 8 and deep.workspace_bytes > 0
