@@ -38,7 +38,7 @@ def second_process(cache_is_filled: Event) -> None:
 
 def later_calls() -> None:
     a, b = operands(4096, 4096, 4096)
-    print(f"first call on a new shape: {1e3 * seconds(gemm, a[:4090], b):.1f} ms on {torch.cuda.get_device_name()}")
+    print(f"first call on a new M: {1e3 * seconds(gemm, a[:4090], b):.1f} ms on {torch.cuda.get_device_name()}")
     for shape in [(1024, 1024, 1024), (16, 4096, 4096), (256, 256, 16384)]:
         a, b = operands(*shape)
         rounds = [[seconds(call, a, b, times=CALLS_IN_A_BURST) for call in (gemm, torch.mm)] for _ in range(15)]
