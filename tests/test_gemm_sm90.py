@@ -90,6 +90,13 @@ def test_tma_stores_a_swapped_tile_inside_its_view(device, config):
     assert "out" in cutekit.explain_gemm(a, b, **options).plans
 
 
+def test_tma_stores_column_major_batches_with_c(device):
+    a, b, c = (normal(2, 3, *shape, device=device, dtype=torch.float16) for shape in ((136, 40), (40, 88), (136, 88)))
+    options = {"c": c, "beta": 0.5, "config": Config((128, 80))}
+    check(a, b, lambda frame: frame[:, :3, :88, :136].mT, (2, 4, 90, 144), **options)
+    assert "out" in cutekit.explain_gemm(a, b, out=c.mT.contiguous().mT, **options).plans
+
+
 @pytest.mark.parametrize(("n", "out_dtype"), [(203, torch.bfloat16), (200, torch.float32)], ids=str)
 def test_a_swapped_tile_that_tma_cannot_store_is_scattered(device, n, out_dtype):
     config = Config((128, 80), swap=True)
