@@ -36,11 +36,9 @@ MENU = (
 def candidates(problem: Problem, sm_count: int) -> Iterator[Candidate]:
     """Each kernel of the menu that suits the problem, with each useful way to split K."""
     for listed in MENU:
-        is_narrow, (row_stride, column_stride) = listed.swap, problem.out.strides[:2]
+        is_narrow = listed.swap
         # A narrow tile's columns run along the shorter side, and any other's along the output's contiguous one.
-        config = dataclasses.replace(
-            listed, swap=problem.m <= problem.n if is_narrow else 0 < row_stride < column_stride
-        )
+        config = dataclasses.replace(listed, swap=problem.m <= problem.n if is_narrow else problem.out.is_column_major)
         seen = problem.transposed() if config.swap else problem
         if is_narrow and seen.n > 2 * config.tile[1] or not _suits(seen, config.tile[1]):
             continue

@@ -117,7 +117,7 @@ def _has_room(config: Config, spec: GemmSpec) -> bool:
 
 def candidates(problem: Problem, sm_count: int, whole_menu: bool = False) -> Iterator[Candidate]:
     """Each useful split of the dozen kernels that suit this N and K. M has no say in those, so it compiles no more."""
-    transposed = 0 < problem.out.strides[0] < problem.out.strides[1]
+    transposed = problem.out.is_column_major
     spec = (problem.transposed() if transposed else problem).spec(tile_columns=128)
     # A wide swapped tile needs TMA to store it, and would have a block scale for each of its columns.
     can_swap = spec.epilogue.store == "tma" and problem.out.element_bytes == 2 and not problem.scale_rows

@@ -37,6 +37,11 @@ class View(NamedTuple):
         """Bytes in one element."""
         return ELEMENT_BYTES[self.dtype]
 
+    @property
+    def is_column_major(self) -> bool:
+        """Whether neighbours down a column are closer than those along a row."""
+        return 0 < self.strides[0] < self.strides[1]
+
     def transposed(self) -> "View":
         """The matrix modes exchanged."""
         return self._replace(strides=(self.strides[1], self.strides[0], *self.strides[2:]))
@@ -139,9 +144,8 @@ class Problem:
 
     def store(self, tile_columns: int) -> Store:
         """The epilogue's way out. A TMA store clips at 16 bytes, so it needs rows that end on such a boundary."""
-        (row, column), size = self.out.strides[:2], self.out.element_bytes
-        extents, major = (self.m, self.n), int(not 0 < row < column)
-        if tile_columns % 16 or not column:
+        extents, major, size = (self.m, self.n), int(not self.out.is_column_major), self.out.element_bytes
+        if tile_columns % 16 or not self.out.strides[1]:
             return "scatter"
         suits_tma = self.out.suits_tma(extents, major) and extents[major] * size % TMA_ALIGNMENT == 0
         if major == 1:

@@ -42,8 +42,7 @@ def takes(problem: Problem, config: Any) -> bool:
 
 def oriented(problem: Problem) -> tuple[Problem, bool]:
     """The product whose output runs along its rows, and whether that is the transposed one."""
-    row, column = problem.out.strides[:2]
-    return (problem.transposed(), True) if 0 < row < column else (problem, False)
+    return (problem.transposed(), True) if problem.out.is_column_major else (problem, False)
 
 
 def choose(problem: Problem, sm_count: int) -> Config:
