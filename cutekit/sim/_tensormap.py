@@ -1,56 +1,73 @@
-"""The 128 bytes of a tiled TMA descriptor, in the layout that the DSL's host code writes."""
+"""The 128 bytes of a TMA descriptor, in the layout that the DSL's host code writes."""
 
 import functools
 import struct
+from typing import Any
 
 from cutekit.sim._errors import SimulationError
-from cutekit.tensormap import TensorMap
+from cutekit.tensormap import Im2colMap, TensorMap
+from cutekit.tensormap._encode import IM2COL_BIT, im2col_word
 from cutekit.tensormap._formats import FORMAT_NAMES, FORMATS, INTERLEAVES, L2_PROMOTIONS, OOB_FILLS
+from cutekit.tensormap._rules import CORNER_BITS
 
 SIZE = 128
-# address; flags; strides in 16-byte units, and their top four bits; extents - 1; element strides - 1; box - 1
-_LAYOUT = struct.Struct("<QI4II5I3s5B")
+# address; flags; strides in 16-byte units, and their top four bits; extents - 1; element strides - 1; the row's
+# elements - 1; and last either the rest of the box - 1 or im2col's corners and pixels
+_LAYOUT = struct.Struct("<QI4II5I3sBQ")
 _TILED = 2
-_TYPES = (*FORMAT_NAMES[:8], "float32_ftz", "float64", "bfloat16")  # the hardware's order is not the driver's
+# The hardware's order is not the driver's.
+_TYPES = (*FORMAT_NAMES[:8], "float32_ftz", "float64", "bfloat16", *FORMAT_NAMES[13:])
 _SWIZZLES = (0, 32, 64, 128)
 _ATOMS = ("16B", "32B", "32B_flip_8B", "64B")
 _TF32 = 1 << 16
 
 
 @functools.lru_cache(maxsize=256)
-def decode(data: bytes) -> tuple[TensorMap, int, bool]:
+def decode(data: bytes) -> tuple[TensorMap | Im2colMap, int, bool]:
     """The descriptor, its tensor's address, and whether loads round to tfloat32."""
-    address, flags, *fields = _LAYOUT.unpack_from(data)
-    strides, high, extents, steps, box = fields[:4], fields[4], fields[5:10], fields[10], fields[11:]
-    rank, kind = (flags >> 4 & 7) + 1, flags >> 7 & 15
-    if flags & 15 != _TILED or rank > 5 or kind >= len(_TYPES) or flags >> 11 & 3 == 3:
+    address, flags, *fields, steps, row, rest = _LAYOUT.unpack_from(data)
+    strides, high, extents = fields[:4], fields[4], fields[5:]
+    rank, kind, is_im2col = (flags >> 4 & 7) + 1, flags >> 7 & 15, flags & IM2COL_BIT
+    is_known = flags & 14 == _TILED and kind < len(_TYPES) and flags >> 11 & 3 < len(INTERLEAVES)
+    if not is_known or not (3 if is_im2col else 1) <= rank <= 5:
         raise SimulationError(
-            "These 128 bytes are not a tiled tensor map of a type that the simulator knows. "
-            "It does not model im2col or packed 4- and 6-bit types."
+            "These 128 bytes are not a tiled or im2col tensor map of a kind that the simulator knows."
         )
     steps = int.from_bytes(steps, "little")
-    descriptor = TensorMap(
+    tensor = (
         _TYPES[kind],
         tuple(extent + 1 for extent in extents[:rank]),
         tuple(16 * (low | (high >> 4 * k & 15) << 32) for k, low in enumerate(strides[: rank - 1])),
-        tuple(extent + 1 for extent in box[:rank]),
-        element_strides=tuple((steps >> 3 * k & 7) + 1 for k in range(rank)),
-        interleave_bytes=INTERLEAVES[flags >> 11 & 3],
-        swizzle_bytes=_SWIZZLES[flags >> 13 & 3],
-        oob_fill=OOB_FILLS[flags >> 15 & 1],
-        l2_promotion_bytes=L2_PROMOTIONS[flags >> 17 & 3],
-        swizzle_atom=_ATOMS[flags >> 19 & 3],
     )
+    options: dict[str, Any] = {
+        "element_strides": tuple((steps >> 3 * k & 7) + 1 for k in range(rank)),
+        "interleave_bytes": INTERLEAVES[flags >> 11 & 3],
+        "swizzle_bytes": _SWIZZLES[flags >> 13 & 3],
+        "oob_fill": OOB_FILLS[flags >> 15 & 1],
+        "l2_promotion_bytes": L2_PROMOTIONS[flags >> 17 & 3],
+        "swizzle_atom": _ATOMS[flags >> 19 & 3],
+    }
+    descriptor: TensorMap | Im2colMap
+    if is_im2col:
+        corners = _corner(rest, rank - 2), _corner(rest >> 16, rank - 2)
+        descriptor = Im2colMap(*tensor, *corners, row + 1, (rest >> 32 & 1023) + 1, **options)
+    else:
+        descriptor = TensorMap(*tensor, (row + 1, *((rest >> 8 * k & 255) + 1 for k in range(rank - 1))), **options)
     return descriptor, address, bool(flags & _TF32)
 
 
-def encode(d: TensorMap, address: int, arch: str) -> bytes:
-    """What `cuTensorMapEncodeTiled` does. Raises `TmaError` where it would fail."""
+def _corner(word: int, count: int) -> tuple[int, ...]:
+    bits = CORNER_BITS[count]
+    half = 2 ** (bits - 1)
+    return tuple(((word >> bits * k) + half) % 2**bits - half for k in range(count))
+
+
+def encode(d: TensorMap | Im2colMap, address: int, arch: str) -> bytes:
+    """What `cuTensorMapEncodeTiled` or `cuTensorMapEncodeIm2col` does. Raises `TmaError` where it would fail."""
     for violation in d.violations(address, arch=arch.rstrip("a")):
         raise violation.error()
     name = FORMAT_NAMES[FORMATS[d.dtype].code]
-    rounds, name = name.startswith("tfloat"), name.replace("tfloat", "float")
-    kind = _TYPES.index(name) if name in _TYPES else len(_TYPES)
+    rounds, kind = name.startswith("tfloat"), _TYPES.index(name.replace("tfloat", "float"))
     flags = _TILED | d.rank - 1 << 4 | kind << 7 | INTERLEAVES.index(d.interleave_bytes) << 11 | _TF32 * rounds
     flags |= _SWIZZLES.index(d.swizzle_bytes) << 13 | OOB_FILLS.index(d.oob_fill) << 15
     flags |= L2_PROMOTIONS.index(d.l2_promotion_bytes) << 17 | _ATOMS.index(d.swizzle_atom) << 19
@@ -58,5 +75,13 @@ def encode(d: TensorMap, address: int, arch: str) -> bytes:
     strides = [stride // 16 for stride in d.global_strides] + padding
     high = sum(stride >> 32 << 4 * k for k, stride in enumerate(strides))
     steps = sum(step - 1 << 3 * k for k, step in enumerate(d.element_strides)).to_bytes(3, "little")
-    extents, box = ([n - 1 for n in values] + padding for values in (d.global_dim, d.box_dim))
-    return _LAYOUT.pack(address, flags, *(s % 2**32 for s in strides), high, *extents, steps, *box).ljust(SIZE, b"\0")
+    extents = [n - 1 for n in d.global_dim] + padding
+    if isinstance(d, TensorMap):
+        row, rest = d.box_dim[0], sum(n - 1 << 8 * k for k, n in enumerate(d.box_dim[1:]))
+    elif d.wide_mode:
+        raise SimulationError("The simulator does not model wide im2col.")
+    else:
+        flags |= IM2COL_BIT
+        row, rest = d.channels_per_pixel, im2col_word(d.lower_corner, d.upper_corner, d.pixels_per_column)
+    fields = address, flags, *(s % 2**32 for s in strides), high, *extents, steps, row - 1, rest
+    return _LAYOUT.pack(*fields).ljust(SIZE, b"\0")

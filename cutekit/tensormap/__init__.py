@@ -6,7 +6,7 @@ Users reach all of this through `cutekit.tma`.
 from cutekit.tensormap._descriptor import Im2colMap, TensorMap
 from cutekit.tensormap._dump import Diagnosis, diagnose
 from cutekit.tensormap._error import TmaError, Violation
-from cutekit.tensormap._transfer import simulate_load, simulate_store
+from cutekit.tensormap._simulate import simulate_load, simulate_store
 
 __all__ = [
     "Diagnosis",

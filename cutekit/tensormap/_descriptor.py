@@ -45,6 +45,9 @@ class _Descriptor:
         """The number of dimensions."""
         return len(self.global_dim)
 
+    def _direction(self, store: bool | None) -> list[Violation]:
+        return [] if store is None else list(_rules.direction_violations(self, store))
+
 
 @dataclass(frozen=True)
 class TensorMap(_Descriptor):
@@ -72,12 +75,13 @@ class TensorMap(_Descriptor):
         """The bytes that one instruction moves, in bounds or not: what a load adds to its barrier."""
         return math.prod(self.box_elements) * format_of(self.dtype).bits // 8
 
-    def violations(self, address: int = 0, *, arch: str | None = None) -> list[Violation]:
+    def violations(self, address: int = 0, *, arch: str | None = None, store: bool | None = None) -> list[Violation]:
         """The driver's rules that this breaks for a tensor at `address`; empty if the driver accepts it.
 
-        With `arch="sm_90"`, features that only Blackwell has count as violations too.
+        With `arch="sm_90"`, features that only Blackwell has count as violations too. With `store` true or false,
+        so do those that the hardware has only for the other direction.
         """
-        return _rules.tiled_violations(self, address, arch)
+        return _rules.tiled_violations(self, address, arch) + self._direction(store)
 
     def encode(self, address: int) -> Any:
         """The `cuda.bindings.driver.CUtensorMap` for a tensor at a GPU address. Raises the first violation, if any."""
@@ -102,6 +106,16 @@ class Im2colMap(_Descriptor):
         super().__post_init__()
         self._freeze("lower_corner", "upper_corner")
 
-    def violations(self, address: int = 0, *, arch: str | None = None) -> list[Violation]:
+    @property
+    def box_bytes(self) -> int:
+        """The bytes that one instruction moves, in bounds or not, without the halo of a wide load."""
+        pixels = 128 if self.wide_mode == "W128" else self.pixels_per_column
+        return pixels * self.channels_per_pixel * format_of(self.dtype).bits // 8
+
+    def violations(self, address: int = 0, *, arch: str | None = None, store: bool | None = None) -> list[Violation]:
         """As `TensorMap.violations`."""
-        return _rules.im2col_violations(self, address, arch)
+        return _rules.im2col_violations(self, address, arch) + self._direction(store)
+
+    def encode(self, address: int) -> Any:
+        """As `TensorMap.encode`."""
+        return _encode.encode(self, address)

@@ -13,6 +13,26 @@ class Format(NamedTuple):
     shared_bits: int  # in shared memory, where two of the packed types leave gaps
     is_float: bool
 
+    @property
+    def has_gaps(self) -> bool:
+        """Whether each 16 values are padded to 16 bytes in shared memory."""
+        return self.bits < self.shared_bits
+
+    @property
+    def chunk_bytes(self) -> int:
+        """The bytes of global memory that fill 16 bytes of shared memory."""
+        return 16 * self.bits // self.shared_bits
+
+    @property
+    def alignment(self) -> int:
+        """Of the tensor's address and strides, in bytes."""
+        return 32 if self.has_gaps else 16
+
+    @property
+    def coordinate_step(self) -> int:
+        """An instruction's first coordinate must be a multiple of this."""
+        return 128 if self.has_gaps else 128 // self.bits
+
 
 _DRIVER_FORMATS = {
     "uint8": Format(0, 8, 8, False),

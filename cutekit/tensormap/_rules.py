@@ -17,6 +17,8 @@ MAX_EXTENT = 2**32
 STRIDE_LIMIT = 2**40
 MAX_BOX_EXTENT = 256
 MAX_BOX_BYTES = 228 * 1024
+MAX_ELEMENT_STRIDE = 8
+CORNER_BITS = {1: 16, 2: 8, 3: 5}  # of an im2col corner or offset, by the number of spatial dimensions
 
 # The packed types that leave gaps in shared memory, and the atoms with which they take a 128-byte swizzle.
 _GAPPED_ATOMS = {"16u4_align16b": ("16B", "32B"), "16u6_align16b": ("16B", "32B", "64B")}
@@ -37,6 +39,30 @@ def im2col_violations(d: Im2colMap, address: int, arch: str | None) -> list[Viol
     for name in ("lower_corner", "upper_corner"):
         malformed += _length(name, getattr(d, name), 1 if d.wide_mode else d.rank - 2)
     return malformed or [*_tensor(d, address), *_options(d), *_corners(d), *_pixels(d), *_blackwell_only(d, arch)]
+
+
+def direction_violations(d: _Descriptor, store: bool) -> Iterator[Violation]:
+    """What the driver accepts, but the hardware does in one direction only."""
+    if store and d.dtype == "16u4_align16b":
+        problem = f"{d.dtype} can be loaded, but not stored."
+        yield Violation("load-only", d.dtype, problem, "Pack the values in shared memory, and store 16u4_align8b.")
+    if store and d.swizzle_atom == "32B_flip_8B":
+        problem = "the swizzle that flips 8 bytes works for loads, but not for stores."
+        yield Violation("load-only", d.swizzle_atom, problem, 'Store with swizzle_atom="32B".')
+    if not store and d.dtype == "16u6_align16b" and d.swizzle_atom == "64B":
+        problem = f"with 64B swizzle atoms, {d.dtype} can be stored, but not loaded."
+        yield Violation("store-only", d.swizzle_atom, problem, 'Load with a swizzle_atom of "16B" or "32B".')
+    lower, upper = getattr(d, "lower_corner", ()), getattr(d, "upper_corner", ())
+    if store and lower and (min(lower) < 0 or max(upper) > 0):
+        problem = f"the corners {lower} and {upper} reach outside the image, where a store cannot go."
+        yield Violation("im2col-store", (lower, upper), problem, "Store through a descriptor without padding.")
+
+
+def four_row_violations(d: TensorMap) -> Iterator[Violation]:
+    """What a two-dimensional descriptor needs in order to gather or scatter four rows."""
+    if d.box_dim[1] != 1:
+        problem = f"box_dim[1] is {d.box_dim[1]}, but a gather or scatter of four rows needs a box of one row."
+        yield Violation("gather-box", d.box_dim[1], problem, "Set it to 1. The instruction moves four such boxes.")
 
 
 def _choice(rule: str, field: str, value: object, allowed: tuple[object, ...]) -> Iterator[Violation]:
@@ -90,8 +116,8 @@ def _tensor(d: _Descriptor, address: int) -> Iterator[Violation]:
             fix = f"Pad it to {padded} bytes ({padded * 8 // bits} {d.dtype} elements)."
             yield Violation("stride-alignment", stride, problem, fix)
     for i, step in enumerate(d.element_strides):
-        if not 1 <= step <= 8:
-            problem = f"element_strides[{i}] is {step}; TMA takes 1 to 8."
+        if not 1 <= step <= MAX_ELEMENT_STRIDE:
+            problem = f"element_strides[{i}] is {step}; TMA takes 1 to {MAX_ELEMENT_STRIDE}."
             yield Violation("element-stride", step, problem, "Use 1 to move every element.")
 
 
@@ -154,7 +180,7 @@ def box_bytes_violations(size: int) -> Iterator[Violation]:
 
 
 def _corners(d: Im2colMap) -> Iterator[Violation]:
-    limit = {1: 2**15, 2: 2**7, 3: 2**4}[len(d.lower_corner)]
+    limit = 2 ** (CORNER_BITS[len(d.lower_corner)] - 1)
     image = d.global_dim[0 if d.interleave_bytes else 1 :]  # an interleaved tensor starts with the width
     for extent, lower, upper in zip(image, d.lower_corner, d.upper_corner, strict=False):
         for offset in (lower, upper):
