@@ -5,6 +5,7 @@ import typer
 from cutekit._commands.bench import bench
 from cutekit._commands.demo import demo
 from cutekit._commands.layout import layout
+from cutekit._commands.sim import sim
 from cutekit._commands.tma import tma
 
 __all__ = ["app"]
@@ -13,6 +14,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(demo)
 app.command()(bench)
 app.command()(layout)
+app.command(context_settings={"allow_interspersed_args": False})(sim)
 app.add_typer(tma, name="tma")
 
 

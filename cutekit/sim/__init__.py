@@ -2,6 +2,7 @@
 
 from cutekit.sim._arguments import tensor
 from cutekit.sim._device import Device, device
+from cutekit.sim._emulation import emulate, install, uninstall
 from cutekit.sim._errors import Deadlock, MissingFence, OutOfBounds, Race, SimulationError, TmemLeak, Unsupported, Wait
 from cutekit.sim._launch import Launch
 from cutekit.sim._timeline import Span, Timeline
@@ -20,5 +21,8 @@ __all__ = [
     "Unsupported",
     "Wait",
     "device",
+    "emulate",
+    "install",
     "tensor",
+    "uninstall",
 ]

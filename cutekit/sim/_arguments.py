@@ -21,17 +21,23 @@ def tensor(source: torch.Tensor, assumed_align: int | None = None) -> Any:
     from cutlass.cute.runtime import from_dlpack
 
     _require_cpu(source)
-    result = from_dlpack(_OnGpu(source), assumed_align=assumed_align)
+    result = from_dlpack(OnGpu(source), assumed_align=assumed_align)
     result._simulated = source
     return result
 
 
-class _OnGpu:
+class OnGpu:
+    """A CPU tensor whose DLPack capsule says that it is on a GPU."""
+
     def __init__(self, source: torch.Tensor) -> None:
         self._source = source
 
-    def __dlpack__(self, stream: object = None) -> object:
-        capsule = self._source.detach().__dlpack__()
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _CUDA, 0
+
+    def __dlpack__(self, **_: object) -> object:
+        with torch._C.DisableTorchFunction():
+            capsule = self._source.detach().__dlpack__()
         pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
         address = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
         ctypes.c_int32.from_address(address + _DEVICE_TYPE_OFFSET).value = _CUDA
@@ -73,5 +79,7 @@ def _buffer(start: int, shape: Any, strides: Any, bits: int, dtype: object, allo
 
 
 def _require_cpu(source: torch.Tensor) -> None:
-    if source.device.type != "cpu":
-        raise ValueError(f"The simulator works on CPU tensors, and this one is on {source.device}. Pass tensor.cpu().")
+    with torch._C.DisableTorchFunction():  # Under `emulate`, a tensor may only seem to be on a GPU.
+        device = source.device
+    if device.type != "cpu":
+        raise ValueError(f"The simulator works on CPU tensors, and this one is on {device}. Pass tensor.cpu().")

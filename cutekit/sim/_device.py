@@ -1,51 +1,61 @@
 """The simulated GPU."""
 
 import contextlib
+import functools
 import re
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from cutekit.runtime import Artifact, Target, use_target
-from cutekit.sim import _arguments, _host, _tensormap
+from cutekit.sim import _arguments, _functions, _host, _tensormap
+from cutekit.sim._card import ARCHS, Card
 from cutekit.sim._grid import Grid, Options
 from cutekit.sim._launch import Launch
+from cutekit.sim._memory import Buffer
 from cutekit.sim._program import program_of
 from cutekit.sim._ptx import Variable, parse
-from cutekit.tensormap import TensorMap
+from cutekit.tensormap import Im2colMap, TensorMap
 
-_ARCHS = ("sm_90a", "sm_100a")
 _MAX_SMS = 256
 
 
 class Device(Target):
     """A GPU simulated on the CPU; `device` makes one. `launches` records every launch, failed ones included."""
 
+    simulated = True
+
     def __init__(self, arch: str, options: Options) -> None:
-        super().__init__(torch.device("cpu"), arch, options.sm_count, f"simulated {arch}")
+        _check_settings(arch, options)
+        self.card = Card(arch, options.sm_count)
+        super().__init__(torch.device("cpu"), arch, options.sm_count, self.card.name)
         self._options = options
         self.launches: list[Launch] = []
 
-    def run(self, function: Callable[..., Any], *args: Any, tensors: Sequence[torch.Tensor] = ()) -> None:
+    def run(
+        self, function: Callable[..., Any], /, *args: Any, tensors: Sequence[torch.Tensor] = (), **kwargs: Any
+    ) -> None:
         """Compiles a `cute.jit` function for this device, and runs the kernels that it launches.
 
-        `args` are what you would call it with, but with tensors on the CPU. Kernels may touch only those tensors and
-        `tensors`, which is for memory that they reach through a pointer or an integer.
+        The arguments are what you would call it with, but with tensors on the CPU. Kernels may touch only those tensors
+        and `tensors`, which is for memory that they reach through a pointer or an integer.
         """
-        if not isinstance(function, _host.HostFunction):
-            function = self.compile(function, *args)
+        if not isinstance(function, _functions.Compiled):
+            function = self.compile(function, *args, **kwargs)
         if function.arch != self.arch:
             raise ValueError(f"This function was compiled for {function.arch}, and the device is {self.arch}.")
-        self._execute(function([_arguments.for_dsl(arg) for arg in args], self.sm_count), (args, tensors))
+        with self._serving((args, list(kwargs.values()), tensors)):
+            function.call(args, kwargs)
 
-    def compile(self, function: Callable[..., Any], *args: Any) -> Any:
+    def compile(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Compiles once what `run` can then take in place of `function`, on any device of this architecture.
 
         The result's `ptx` is the text that line numbers in reports refer to.
         """
-        return _host.compile_function(function, [_arguments.for_dsl(arg) for arg in args], self.arch)
+        return _functions.Compiled(function, args, kwargs, self.arch)
 
     def run_ptx(
         self,
@@ -72,11 +82,11 @@ class Device(Target):
         launch = Launch(
             entries[0].name, _triple(grid), _triple(block), _triple(cluster or program.cluster), shared_bytes
         )
-        self._execute([_host.Request(program, launch, program.pack(values))], args)
+        self._execute(_host.Request(program, launch, program.pack(values)), self._buffers(args))
 
     def _bytes_of(self, arg: Any, parameter: Variable) -> bytes:
         match arg:
-            case (TensorMap() as descriptor, torch.Tensor() as source):
+            case (TensorMap() | Im2colMap() as descriptor, torch.Tensor() as source):
                 arg = _tensormap.encode(descriptor, source.data_ptr(), self.arch)
             case torch.Tensor():
                 arg = struct.pack("<Q", arg.data_ptr())
@@ -89,17 +99,23 @@ class Device(Target):
         return arg
 
     def link(self, artifact: Artifact) -> Any:
-        return _host.load_artifact(artifact)
+        return _functions.load_artifact(artifact)
 
     def launch(self, function: Any, tensors: Sequence[torch.Tensor | None], *args: Any) -> None:
-        self._execute(function((*args, 0), self.sm_count), list(tensors))
+        with self._serving(list(tensors), function.ptx):
+            function.call(*args, 0)
 
-    def _execute(self, requests: list[_host.Request], tensors: Any) -> None:
-        buffers = list(_arguments.buffers(tensors))
-        for program, launch, parameters in requests:
-            options = self._options._replace(seed=self._options.seed << 20 | len(self.launches))
-            self.launches.append(launch)
-            Grid(program, launch, parameters, buffers, options).run()
+    def _serving(self, tensors: Any, ptx: str = "") -> AbstractContextManager[None]:
+        return _host.serving(self.card, functools.partial(self._execute, buffers=self._buffers(tensors)), ptx)
+
+    def _buffers(self, tensors: Any) -> list[Buffer]:
+        return list(_arguments.buffers(tensors))
+
+    def _execute(self, request: _host.Request, buffers: list[Buffer]) -> None:
+        program, launch, parameters = request
+        options = self._options._replace(seed=self._options.seed << 20 | len(self.launches))
+        self.launches.append(launch)
+        Grid(program, launch, parameters, buffers, options).run()
 
 
 @contextlib.contextmanager
@@ -118,12 +134,6 @@ def device(
     of the default `sm_count` give persistent kernels several tiles each. `timeline` keeps what `Launch.timeline` draws.
     A launch that passes `max_instructions` counts as hung. `torch.empty` gives NaNs here, so unwritten output shows.
     """
-    if arch not in _ARCHS:
-        raise ValueError(f"The simulator has {' and '.join(map(repr, _ARCHS))}, not {arch!r}.")
-    if not isinstance(sm_count, int) or not 1 <= sm_count <= _MAX_SMS:
-        raise ValueError(f"sm_count must be an integer from 1 to {_MAX_SMS}, not {sm_count!r}.")
-    if not isinstance(seed, int):
-        raise ValueError(f"seed must be an integer, not {seed!r}.")
     gpu = Device(arch, Options(seed, sm_count, check_races, timeline, max_instructions))
     mode = torch.get_deterministic_debug_mode()
     torch.set_deterministic_debug_mode(mode or "warn")  # the mode in which torch fills what it allocates
@@ -132,6 +142,15 @@ def device(
             yield gpu
     finally:
         torch.set_deterministic_debug_mode(mode)
+
+
+def _check_settings(arch: str, options: Options) -> None:
+    if arch not in ARCHS:
+        raise ValueError(f"The simulator has {' and '.join(map(repr, ARCHS))}, not {arch!r}.")
+    if not isinstance(options.sm_count, int) or not 1 <= options.sm_count <= _MAX_SMS:
+        raise ValueError(f"sm_count must be an integer from 1 to {_MAX_SMS}, not {options.sm_count!r}.")
+    if not isinstance(options.seed, int):
+        raise ValueError(f"seed must be an integer, not {options.seed!r}.")
 
 
 def _triple(extents: int | Sequence[int]) -> tuple[int, ...]:

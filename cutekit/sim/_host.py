@@ -1,19 +1,19 @@
-"""Runs a kernel's real host code against a stand-in for the CUDA runtime, and collects the launches that it makes."""
+"""A stand-in for the CUDA runtime, which a kernel's real host code is linked to. It hands each launch to a device."""
 
+import contextlib
 import ctypes
 import functools
 import struct
-import tempfile
 import threading
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cutekit.runtime import Artifact
-from cutekit.runtime._compile import _TRACING
 from cutekit.sim import _tensormap
-from cutekit.sim._errors import Unsupported
+from cutekit.sim._card import ARCHS, Card
+from cutekit.sim._errors import SimulationError, Unsupported
 from cutekit.sim._launch import Launch
-from cutekit.sim._link import link, runtime_libraries
 from cutekit.sim._program import Program, program_of
 from cutekit.sim._ptx import parse
 from cutekit.tensormap import TensorMap
@@ -21,21 +21,30 @@ from cutekit.tensormap._formats import FORMAT_NAMES, INTERLEAVES, L2_PROMOTIONS,
 
 _CONFIG = struct.Struct("<3I3IQQQI")  # cudaLaunchConfig_t
 _ATTRIBUTE = struct.Struct("<I4x3I52x")  # cudaLaunchAttribute
-_CLUSTER_DIMENSION = 4
-_SM_COUNT, _MAJOR, _MINOR, _SHARED_PER_SM, _SHARED_PER_CTA, _RESERVED_SHARED = 16, 75, 76, 81, 97, 111
+_FATBIN = struct.Struct("<IHHQ")  # a magic number, a version, this header's size, and the size of the rest
+_TRAILER = struct.Struct("<8sQ")  # after a fatbin: a mark, and the size of the compressed PTX that follows
+_FATBIN_MAGIC, _PTX_MARK = 0xBA55ED50, b"cutekit1"
+_COOPERATIVE, _CLUSTER_DIMENSION = 2, 4
+_NO_DEVICE = 100  # cudaErrorNoDevice
 _ARGUMENTS = 12  # the most that any of these functions takes; reading more than were passed is harmless
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * _ARGUMENTS)
-_PACKED = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _NO_EFFECT = {
-    "_cudaLibraryLoadData",
-    "_cudaFuncSetAttribute",
-    "_cudaKernelSetAttributeForDevice",
-    "_cudaSetDevice",
+    "cudaFuncSetAttribute",
+    "cudaKernelSetAttributeForDevice",
+    "cudaSetDevice",
+    "cudaDeviceSynchronize",
+    "cudaStreamSynchronize",
+    "cudaStreamWaitEvent",
+    "cudaEventRecord",
+    "cudaProfilerStart",
+    "cudaProfilerStop",
     "cuda_dialect_assert_success",
+    "cuda_dialect_print_on_error",
 }
 _LOW = 2**32 - 1  # The upper half of a register that passes an int is junk.
 
-_kernel_names: list[str] = []  # A kernel's handle is its index here.
+_handles: dict[Any, int] = {}  # a library's PTX, or a kernel's PTX and name, to its index in `_objects`
+_objects: list[Any] = [None]
 _thread = threading.local()
 
 
@@ -47,117 +56,145 @@ class Request(NamedTuple):
     parameters: bytes
 
 
-class HostFunction:
-    """Host code, linked to the stand-in, with the PTX of its kernels."""
-
-    def __init__(self, call: Callable[..., object], ptx: str, arch: str) -> None:
-        self._call, self.ptx, self.arch = call, ptx, arch
-
-    def __call__(self, args: Sequence[Any], sm_count: int) -> list[Request]:
-        _thread.runtime = runtime = _Runtime(self, sm_count)
-        self._call(*args)
-        if runtime.error:
-            raise runtime.error
-        return runtime.requests
+@dataclass
+class _Call:
+    card: Card
+    run: Callable[[Request], None]
+    ptx: str
+    error: BaseException | None = None
 
 
-@functools.lru_cache(maxsize=64)
-def load_artifact(artifact: Artifact) -> HostFunction:
-    """One of cutekit's kernels, which are called through TVM FFI."""
-    import tvm_ffi
+@contextlib.contextmanager
+def serving(card: Card, run: Callable[[Request], None], ptx: str = "") -> Iterator[None]:
+    """Host code that this thread calls in the block sees `card`, and its launches go to `run`.
 
-    engine = link(artifact.object_code, _address_of)
-    address = engine.lookup(f"__tvm_ffi_{artifact.symbol}")
-    return HostFunction(
-        tvm_ffi.Function.__from_extern_c__(address, keep_alive_object=engine), artifact.ptx, artifact.arch
-    )
+    `ptx` is for host code that does not carry its own. An error cannot pass through native frames, so the rest of the
+    host code's calls are skipped, and the error is raised at the end of the block.
+    """
+    outer, call = getattr(_thread, "call", None), _Call(card, run, ptx)
+    _thread.call = call
+    try:
+        yield
+    finally:
+        _thread.call = outer
+    if call.error:
+        raise call.error
 
 
-def compile_function(function: Callable[..., Any], args: Sequence[Any], arch: str) -> HostFunction:
-    """Any `cute.jit` function. The result takes the same arguments, and passes over the compile-time ones."""
-    from cutlass import cute
+def is_serving() -> bool:
+    return getattr(_thread, "call", None) is not None
 
-    runtime_libraries()
-    with _TRACING, tempfile.TemporaryDirectory() as folder:
-        options = f"--gpu-arch {arch} --keep-ptx --generate-line-info --dump-dir '{folder}'"
-        compiled = cute.compile(function, *args, options=options)
-        engine = link(compiled.dump_to_object("host"), _address_of)
 
-    def call_packed(name: str, *pointers: Any) -> None:
-        status = ctypes.c_int32()
-        _PACKED(engine.lookup(name))((ctypes.c_void_p * (len(pointers) + 1))(*pointers, ctypes.addressof(status)))
+def with_ptx(fatbin: bytes, ptx: str) -> bytes:
+    """The fatbin with its PTX after it, where a real driver does not look. It then survives export and caching."""
+    text = zlib.compress(ptx.encode(), 1)
+    return fatbin[: _fatbin_size(fatbin)] + _TRAILER.pack(_PTX_MARK, len(text)) + text
 
-    def call(*args: Any) -> None:
-        library, device = ctypes.pointer(ctypes.c_void_p()), ctypes.c_int32()
-        if compiled.has_gpu_module:
-            call_packed("_mlir_host_cuda_load_to_device", ctypes.addressof(library), ctypes.addressof(device))
-        signature = compiled.execution_args
-        names = [name for name in signature.original_signature.parameters if name != "self"]
-        constants = {constant["argument_name"] for constant in signature.get_constexpr_args()}
-        given = tuple(arg for k, arg in enumerate(args) if constants.isdisjoint(names[k : k + 1]))
-        pointers, _keep_alive = signature.generate_execution_args(given, {})
-        call_packed(f"_mlir_host__mlir_ciface_{compiled.function_name}", *pointers)
 
-    return HostFunction(call, compiled.__ptx__ or "", arch)
+def is_fatbin(data: bytes) -> bool:
+    return len(data) >= _FATBIN.size and _FATBIN.unpack_from(data)[0] == _FATBIN_MAGIC
+
+
+def _fatbin_size(data: bytes) -> int:
+    return sum(_FATBIN.unpack_from(data)[2:])
+
+
+def _ptx_after(address: int) -> str:
+    header = ctypes.string_at(address, _FATBIN.size)
+    if not is_fatbin(header):
+        return ""
+    at = address + _fatbin_size(header)
+    mark, size = _TRAILER.unpack(ctypes.string_at(at, _TRAILER.size))
+    return zlib.decompress(ctypes.string_at(at + _TRAILER.size, size)).decode() if mark == _PTX_MARK else ""
+
+
+def address_of(symbol: str) -> int:
+    """The address of the stand-in for one of the DSL runtime's functions."""
+    # Objects are unloaded as late as interpreter exit, when Python can no longer be called: any harmless C will do.
+    unloads = symbol == "cuda_dialect_unload_library_once"
+    function = ctypes.CDLL(None).getpid if unloads else _callback(symbol.lstrip("_"))
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 @functools.cache
 def _callback(name: str) -> Any:
-    def call(*args: int) -> int:
-        runtime = _thread.runtime
+    def answer(*args: int) -> int:
+        call = getattr(_thread, "call", None)
         try:
-            if name not in _NO_EFFECT and not runtime.error:
-                handler = getattr(runtime, name.lstrip("_"), None)
-                if not handler:
-                    raise Unsupported(f"The host code calls {name.lstrip('_')}, which the simulator does not provide.")
-                handler(*args)
-        except BaseException as error:  # It cannot pass through native frames, so it is raised after them.
-            runtime.error = error
+            if name in _NO_EFFECT:
+                pass
+            elif hasattr(_Loader, name):
+                getattr(_Loader, name)(*args)
+            elif not call:
+                return _NO_DEVICE
+            elif not hasattr(_Runtime, name):
+                raise Unsupported(f"The host code calls {name}, which the simulator does not provide.")
+            elif not call.error:
+                getattr(_Runtime(call), name)(*args)
+        except BaseException as error:
+            if not call:
+                return _NO_DEVICE
+            call.error = call.error or error
         return 0
 
-    return _CALLBACK(call)
+    return _CALLBACK(answer)
 
 
-def _address_of(name: str) -> int:
-    # Objects are unloaded as late as interpreter exit, when Python can no longer be called: any harmless C will do.
-    function = ctypes.CDLL(None).getpid if name == "cuda_dialect_unload_library_once" else _callback(name)
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+def _give_handle(at: int, value: Any) -> None:
+    if value not in _handles:
+        _handles[value] = len(_objects)
+        _objects.append(value)
+    ctypes.c_uint64.from_address(at).value = _handles[value]
 
 
 def _read(address: int, kind: Any, count: int) -> tuple[int, ...]:
     return tuple((kind * count).from_address(address))
 
 
-class _Runtime:
-    """The CUDA functions that host code calls, under their own names."""
+class _Loader:
+    """The CUDA functions that load kernels, under their own names. They may be called with no device at hand."""
 
-    def __init__(self, host: HostFunction, sm_count: int) -> None:
-        self._host, self._sm_count = host, sm_count
-        self.requests: list[Request] = []
-        self.error: BaseException | None = None
+    @staticmethod
+    def cuda_dialect_init_library_once(library: int, init: int, load_to_device: int, *_: int) -> None:
+        if not ctypes.c_uint64.from_address(library).value:
+            ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(init)(library)
+            ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(load_to_device)(library, 0)
 
-    def cuda_dialect_init_library_once(self, _flag: int, _init: int, load_to_device: int, *_: int) -> None:
-        library = ctypes.c_void_p()
-        ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(load_to_device)(ctypes.addressof(library), 0)
+    @staticmethod
+    def cudaLibraryLoadData(library: int, data: int, *_: int) -> None:
+        _give_handle(library, _ptx_after(data))
 
-    def cudaLibraryGetKernel(self, handle: int, _library: int, name: int, *_: int) -> None:
-        text = ctypes.string_at(name).decode()
-        if text not in _kernel_names:
-            _kernel_names.append(text)
-        ctypes.c_uint64.from_address(handle).value = _kernel_names.index(text)
+    @staticmethod
+    def cudaLibraryGetKernel(kernel: int, library: int, name: int, *_: int) -> None:
+        _give_handle(kernel, (_objects[library], ctypes.string_at(name).decode()))
 
-    def cudaGetDevice(self, result: int, *_: int) -> None:
+    @staticmethod
+    def cudaGetDevice(result: int, *_: int) -> None:
         ctypes.c_int.from_address(result).value = 0
 
     cuKernelGetAttribute = cudaGetDevice  # Only static shared memory is asked for, to set a limit that is ignored.
+    cuDeviceGet = cudaGetDevice
 
-    def cudaDeviceGetAttribute(self, result: int, attribute: int, *_: int) -> None:
-        major, minor = divmod(int(self._host.arch[3:-1]), 10)
-        known = {_SM_COUNT: self._sm_count, _MAJOR: major, _MINOR: minor}
-        known |= {_SHARED_PER_SM: 228 * 1024, _SHARED_PER_CTA: 227 * 1024, _RESERVED_SHARED: 1024}
+    @staticmethod
+    def cudaDeviceGetAttribute(result: int, attribute: int, *_: int) -> None:
+        # Loading asks only for limits that both architectures share.
+        known = (_thread.call.card if is_serving() else Card(ARCHS[0], 1)).attributes()
         if attribute & _LOW not in known:
             raise Unsupported(f"The host code asks for device attribute {attribute & _LOW}, which the simulator lacks.")
         ctypes.c_int.from_address(result).value = known[attribute & _LOW]
+
+
+class _Runtime:
+    """The other CUDA functions that host code calls, under their own names."""
+
+    def __init__(self, call: _Call) -> None:
+        self._call, self._card = call, call.card
+
+    def cudaGetDeviceCount(self, result: int, *_: int) -> None:
+        ctypes.c_int.from_address(result).value = 1
+
+    def cudaOccupancyMaxActiveBlocksPerMultiprocessor(self, result: int, kernel: int, *rest: int) -> None:
+        ctypes.c_int.from_address(result).value = self._ctas_per_sm(self._program(kernel), rest[0] & _LOW, rest[1])
 
     def cuTensorMapEncodeTiled(self, result: int, dtype: int, rank: int, address: int, *rest: int) -> None:
         extents, strides, box, steps = rest[:4]
@@ -176,16 +213,39 @@ class _Runtime:
             interleave_bytes=INTERLEAVES[interleave],
             l2_promotion_bytes=L2_PROMOTIONS[promotion],
         )
-        ctypes.memmove(result, _tensormap.encode(descriptor, address, self._host.arch), _tensormap.SIZE)
+        ctypes.memmove(result, _tensormap.encode(descriptor, address, self._card.arch), _tensormap.SIZE)
 
-    def cudaLaunchKernelEx(self, config: int, handle: int, arguments: int, *_: int) -> None:
+    def cudaLaunchKernelEx(self, config: int, kernel: int, arguments: int, *_: int) -> None:
         *shape, shared_bytes, _stream, attributes, count = _CONFIG.unpack(ctypes.string_at(config, _CONFIG.size))
-        program = program_of(parse(self._host.ptx)[_kernel_names[handle]])
-        cluster = program.cluster
-        for kind, *values in _ATTRIBUTE.iter_unpack(ctypes.string_at(attributes, count * _ATTRIBUTE.size)):
-            if kind == _CLUSTER_DIMENSION:
-                cluster = tuple(values)
+        program = self._program(kernel)
+        given = ctypes.string_at(attributes, count * _ATTRIBUTE.size)
+        settings = {kind: tuple(values) for kind, *values in _ATTRIBUTE.iter_unpack(given)}
+        cluster = settings.get(_CLUSTER_DIMENSION, program.cluster)
+        launch = Launch(program.entry.name, tuple(shape[:3]), tuple(shape[3:]), cluster, shared_bytes)
+        if settings.get(_COOPERATIVE, (0,))[0]:
+            self._require_resident(program, launch)
         pointers = _read(arguments, ctypes.c_uint64, len(program.parameters))
         values = [ctypes.string_at(at, p.size) for at, p in zip(pointers, program.parameters, strict=True)]
-        launch = Launch(program.entry.name, tuple(shape[:3]), tuple(shape[3:]), cluster, shared_bytes)
-        self.requests.append(Request(program, launch, program.pack(values)))
+        self._call.run(Request(program, launch, program.pack(values)))
+
+    def _program(self, kernel: int) -> Program:
+        ptx, name = _objects[kernel]
+        if not (ptx := self._call.ptx or ptx):
+            raise Unsupported(
+                f"{name} was compiled outside the simulator, so its PTX was not kept. Compile it again here; "
+                "if it came from a library's cache of kernels, point that cache at an empty folder."
+            )
+        return program_of(parse(ptx)[name])
+
+    def _ctas_per_sm(self, program: Program, threads: int, dynamic_bytes: int) -> int:
+        static = sum(variable.size for variable in program.entry.variables if variable.space == "shared")
+        return self._card.ctas_per_sm(max(threads, 1), static + dynamic_bytes)
+
+    def _require_resident(self, program: Program, launch: Launch) -> None:
+        (x, y, z), (width, height, depth) = launch.grid, launch.block
+        most = self._card.sm_count * self._ctas_per_sm(program, width * height * depth, launch.shared_bytes)
+        if x * y * z > most:
+            raise SimulationError(
+                f"A cooperative launch has {x * y * z} CTAs, and only {most} fit at once on {self._card.sm_count} SMs. "
+                "Launch fewer, or simulate more SMs."
+            )

@@ -17,16 +17,20 @@ from cutekit.sim._errors import Unsupported
 _SECTION = struct.Struct("<IIQQQQIIQQ")
 _SYMBOL = struct.Struct("<IBBHQQ")
 _SYMBOL_TABLE, _CODE, _LOADED_AND_EXECUTABLE = 2, 1, 6
-_CUDA_SYMBOL = re.compile(r"_cu[A-Z]|_cuda|cuda_dialect_")
+CUDA_SYMBOL = re.compile(r"_cu[A-Z]|_cuda|cuda_dialect_")
 # Each jumps to the address in the 8 bytes after it.
 _JUMPS = {"x86_64": bytes.fromhex("ff25020000009090"), "aarch64": bytes.fromhex("5000005800021fd6")}
 
 
 def link(object_code: bytes, resolve: Callable[[str], int]) -> Any:
     """An execution engine for `object_code`, whose CUDA functions are at the addresses that `resolve` gives."""
-    from cutlass._mlir._mlir_libs._cutlass_ir._execution_engine import BinaryExecutionEngine
+    return _engine_type()(_redirect(object_code, resolve), runtime_libraries(), True)
 
-    return BinaryExecutionEngine(_redirect(object_code, resolve), runtime_libraries(), True)
+
+def _engine_type() -> Any:
+    from cutlass.cute import export  # Its name for the class is one that `_dsl.compiling_for` leaves alone.
+
+    return export._BinaryExecutionEngine
 
 
 @functools.cache
@@ -53,7 +57,7 @@ def _redirect(object_code: bytes, resolve: Callable[[str], int]) -> bytes:
     for at in range(start, start + size, _SYMBOL.size):
         name_at, info, other, section, _, _ = _SYMBOL.unpack_from(elf, at)
         name = elf[names + name_at : elf.index(0, names + name_at)].decode()
-        if not section and _CUDA_SYMBOL.match(name):
+        if not section and CUDA_SYMBOL.match(name):
             _SYMBOL.pack_into(elf, at, name_at, info, other, count, len(jumps), 0)
             jumps += _JUMPS[platform.machine()] + struct.pack("<Q", resolve(name))
     headers += _SECTION.pack(0, _CODE, _LOADED_AND_EXECUTABLE, 0, len(elf), len(jumps), 0, 0, 16, 0)

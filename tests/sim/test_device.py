@@ -102,11 +102,11 @@ def test_host_calls_that_it_does_not_provide():
     from cutlass._mlir.dialects import cuda
 
     @cute.jit
-    def synchronise(unused: cutlass.Int32):
-        cuda.device_sync()
+    def make_stream(unused: cutlass.Int32):
+        cuda.stream_create()
 
-    with sim.device() as gpu, pytest.raises(sim.Unsupported, match="cudaDeviceSynchronize"):
-        gpu.run(synchronise, 0)
+    with sim.device() as gpu, pytest.raises(sim.Unsupported, match="cudaStreamCreate"):
+        gpu.run(make_stream, 0)
 
 
 @pytest.mark.parametrize(
