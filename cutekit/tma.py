@@ -1,20 +1,14 @@
 """From layouts to a checked TMA descriptor, and the instructions that move a tile with it. See docs/tma.md."""
 
-import functools
-import math
-import operator
-from collections.abc import Mapping, Sequence
-from types import MappingProxyType
 from typing import Any
 
-from cutekit._planner import _cute, _explain, _tensor
-from cutekit._planner._faults import COORDINATE_LIMIT
-from cutekit._planner._inputs import DynamicLayout, Request, describe_array, read_request
-from cutekit._planner._repair import repair
-from cutekit._planner._scheme import Instruction, moved
-from cutekit._planner._tiling import flatten_uneven_modes, make_tiling, recast
-from cutekit.core._errors import brief
-from cutekit.core._tuples import IntTuple, leaves, product, show, unflatten
+from cutekit._planner._convolution import Convolution
+from cutekit._planner._gather import GatherPlan
+from cutekit._planner._im2col import Im2colInstruction, Im2colPlan
+from cutekit._planner._inputs import DynamicLayout, read_layouts, read_request
+from cutekit._planner._plan import Plan
+from cutekit._planner._scheme import Instruction
+from cutekit.core._tuples import leaves
 from cutekit.tensormap import (
     Diagnosis,
     Im2colMap,
@@ -25,14 +19,15 @@ from cutekit.tensormap import (
     simulate_load,
     simulate_store,
 )
-from cutekit.tensormap._formats import dtype_name
-from cutekit.tensormap._rules import address_violations
-from cutekit.tensormap._transfer import CHUNK, SMEM_ALIGNMENT
 
 __all__ = [
+    "Convolution",
     "Diagnosis",
     "DynamicLayout",
+    "GatherPlan",
+    "Im2colInstruction",
     "Im2colMap",
+    "Im2colPlan",
     "Instruction",
     "Plan",
     "TensorMap",
@@ -40,6 +35,8 @@ __all__ = [
     "Violation",
     "diagnose",
     "plan",
+    "plan_gather",
+    "plan_im2col",
     "simulate_load",
     "simulate_store",
 ]
@@ -47,240 +44,52 @@ __all__ = [
 
 def plan(
     gmem: Any, smem: Any, tile: Any = None, dtype: object = None, multicast: int = 1, internal_dtype: object = None
-) -> "Plan":
+) -> Plan:
     """Plan the TMA transfers between tiles of `gmem` and a buffer laid out as `smem`.
 
     `gmem` is a `Layout`, a `DynamicLayout`, the text of either, or a torch or NumPy array. `smem` is a layout in
     elements or its text; its swizzle acts on byte addresses, as in hardware. `tile` defaults to the sizes of `smem`'s
-    modes, and the modes of `gmem` that it leaves out are batch modes. `dtype` defaults to the array's, or to float16.
-    `multicast` CTAs share the loading of each tile, and `internal_dtype` is the type that the descriptor names.
+    modes, less a last one of pipeline stages, and the modes of `gmem` that it leaves out are batch modes. `dtype`
+    defaults to that of the array or of a pasted tensor, or else to float16. `multicast` CTAs share the loading of each
+    tile, and `internal_dtype` is the type that the descriptor names.
 
     The plan is that of C++ CuTe's `make_tma_copy` wherever that one is right. Where it is not, the plan is another
     that is right, or `TmaError` says why there is none.
     """
-    return Plan(*read_request(gmem, smem, tile, dtype, multicast, internal_dtype))
+    return Plan(*read_request(read_layouts(gmem, smem, dtype, internal_dtype), tile, multicast))
 
 
-class Plan:
-    """How to move any tile of a tensor. Make one with `plan`. Plans are equal if their arguments are."""
+def plan_im2col(
+    gmem: Any,
+    smem: Any,
+    filter: Any = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    dtype: object = None,
+    multicast: int = 1,
+) -> Im2colPlan:
+    """Plan the loads that gather a convolution's input, one filter tap at a time, into tiles laid out as `smem`.
 
-    def __init__(self, request: Request, address: int | None = None) -> None:
-        self._request, self._address = request, address
-        planned = flatten_uneven_modes(request)
-        plain = make_tiling(planned)
-        tiling = recast(plain, request.internal_dtype) or plain
-        steps = _cute.basis_steps(planned, tiling)
-        scheme, fault = _cute.cute_scheme(tiling, steps["tma_gbasis"])
-        if fault:
-            repaired = repair(tiling)
-            if repaired is None:
-                raise fault.error()
-            scheme, steps["tma_gbasis"] = repaired, _cute.tma_gbasis(repaired)
-        steps["gmem_tma_basis_stride"] = _cute.basis_stride(planned, scheme)
-        if not fault:
-            steps |= _cute.partition_steps(planned, steps, tiling)
-        self._scheme, self._steps, self._repaired = scheme, steps, fault
-        self._plain, self._uncut = plain, tiling  # before the recast, and before the repair
-        self._shape = planned.gmem.shape
-        self._grid = unflatten((mode.tiles for mode in plain.modes), self._shape)
-        for violation in address_violations(address or 0, CHUNK):
-            raise violation.error()
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Plan) and self._request == other._request
-
-    def __hash__(self) -> int:
-        return hash(self._request)
-
-    def __repr__(self) -> str:
-        gmem, smem, tile, dtype, multicast, internal = self._request
-        return f"plan({str(gmem)!r}, {str(smem)!r}, {tile}, {dtype!r}, {multicast}, {internal!r})"
-
-    @property
-    def gmem(self) -> Any:
-        """The global layout: a `Layout` or a `DynamicLayout`."""
-        return self._request.gmem
-
-    @property
-    def smem(self) -> Any:
-        """The shared layout as it was given: a `Layout` or a `SwizzledLayout`."""
-        return self._request.smem
-
-    @property
-    def tile(self) -> tuple[IntTuple, ...]:
-        """The tile's shape."""
-        return self._request.tile
-
-    @property
-    def dtype(self) -> str:
-        """The name of the tensor's type."""
-        return self._request.dtype
-
-    @property
-    def multicast(self) -> int:
-        """How many CTAs receive each tile, and share the work of loading it."""
-        return self._request.multicast
-
-    @property
-    def address(self) -> int | None:
-        """The address of the array that was planned on, if one was."""
-        return self._address
-
-    @property
-    def steps(self) -> Mapping[str, Any]:
-        """Every intermediate, in order, under its name in C++ CuTe."""
-        return MappingProxyType(self._steps)
-
-    @property
-    def repaired(self) -> Violation | None:
-        """What is wrong with the descriptor of C++ CuTe, or None if this plan is the same as CuTe's."""
-        return self._repaired
-
-    @property
-    def warnings(self) -> list[Violation]:
-        """What is legal but may not be meant, such as rows past whose end a store would write."""
-        return list(_explain.warnings(self))
-
-    @property
-    def descriptor(self) -> TensorMap:
-        """The descriptor. A dynamic plan has none until `check` sees a tensor."""
-        if not self._scheme.tiling.is_static:
-            problem = f"the descriptor of {self.gmem} is known only at run time."
-            raise TmaError("dynamic", self.gmem, problem, "Use plan.check(shape, strides, address).")
-        return self._scheme.descriptor()
-
-    @property
-    def box_dim(self) -> tuple[int, ...]:
-        """What one instruction moves, after the multicast split, innermost dimension first."""
-        return self._scheme.box_dim
-
-    @property
-    def swizzle_bytes(self) -> int:
-        """The swizzle's span: 0, 32, 64 or 128."""
-        return self._scheme.tiling.span
-
-    @property
-    def bytes_per_instruction(self) -> int:
-        """The bytes in the box, after the multicast split."""
-        return math.prod(self.box_dim) * self._scheme.tiling.itemsize
-
-    @property
-    def bytes_per_tile(self) -> int:
-        """The bytes that land in each CTA's shared memory, and so what its barrier must expect."""
-        return self.bytes_per_instruction * self.multicast * math.prod(axis.size for axis in self._scheme.repeats)
-
-    @property
-    def smem_bytes(self) -> int:
-        """The size of a tile's buffer, with its padding."""
-        t = self._scheme.tiling
-        end = t.itemsize + sum((piece.size - 1) * piece.smem for piece in t.pieces)
-        return end + -end % max(t.span, 1)
-
-    @property
-    def smem_alignment(self) -> int:
-        """The alignment that a tile's buffer needs, for elements to land where `smem` says."""
-        return max(SMEM_ALIGNMENT, self._request.swizzle.period)
-
-    @property
-    def grid(self) -> tuple[IntTuple, ...]:
-        """The number of tiles along each mode of the tensor; None where that is known only at run time."""
-        return self._grid
-
-    @property
-    def dim_modes(self) -> tuple[int, ...]:
-        """For each dimension of the descriptor, the flattened mode of `gmem` that it walks.
-
-        Dynamic plans always have this; a static plan that merges or cuts modes raises `TmaError`.
-        """
-        dims = self._scheme.dims
-        if any(len(dim) > 1 for dim in dims) or len(self._scheme.tiling.modes) != len(leaves(self.gmem.shape)):
-            problem = f"the dimensions {self._steps['tma_gbasis']} are not one for each mode."
-            raise TmaError("merged-modes", self.gmem, problem, "Use plan.descriptor and plan.instructions.")
-        return tuple(dim[0].mode for dim in dims)
-
-    def instructions(self, tile_coord: Any = ()) -> list[Instruction]:
-        """The instructions that move one tile, of all the multicast's CTAs, in the order of shared memory.
-
-        `tile_coord` counts tiles along each mode of `gmem`, batch modes included. Those it leaves out are 0.
-        """
-        indices = _tile_indices(tile_coord if isinstance(tile_coord, (tuple, list)) else (tile_coord,), self._grid)
-        corner = self._scheme.corner([n * mode.tile for n, mode in zip(indices, self._plain.modes, strict=True)])
-        found = [first._replace(coords=moved(first.coords, corner)) for first in self._scheme.instructions]
-        if max(found[-1].coords) >= COORDINATE_LIMIT:
-            problem = f"tile {tile_coord} is at {found[-1].coords}, but an instruction's coordinates stop at 2^31 - 1."
-            raise TmaError("coordinates", found[-1].coords, problem, "Split that mode in two.")
-        return found
-
-    def _corner(self, origin: Sequence[Any]) -> list[Any]:
-        """The coordinates of the tile whose first element is at `origin`, which may hold a kernel's run-time values."""
-        return self._scheme.corner(_leaf_coordinates(tuple(origin), self._shape))
-
-    def check(
-        self, shape: Any, strides: Sequence[int] | None = None, address: int = 0, store: bool = False
-    ) -> TensorMap:
-        """The descriptor for a real tensor, or `TmaError` if the plan cannot move it.
-
-        Give the flat shape, the strides in elements and the address, or in their place a torch or NumPy array.
-        With `store`, also refuse a tensor outside which a store would write, or whose elements overlap.
-        """
-        if strides is None:
-            if (dtype := dtype_name(getattr(shape, "dtype", self.dtype))) != self.dtype:
-                problem = f"the plan is for {self.dtype}, but the tensor holds {dtype}."
-                raise TmaError("dtype", dtype, problem, "Plan for this type.")
-            shape, strides, address = describe_array(shape)
-        if address % CHUNK:
-            raise next(address_violations(address, CHUNK)).error()
-        return _checked(self, tuple(map(operator.index, shape)), tuple(map(operator.index, strides)), store)
-
-    def encode(self, tensor: Any, store: bool = False) -> Any:
-        """Check a torch tensor on the GPU against the plan, and return its `cuda.bindings.driver.CUtensorMap`."""
-        descriptor = self.check(tensor, store=store)
-        if not getattr(tensor, "is_cuda", False):
-            raise TmaError("device", tensor, "the tensor is not on a GPU.", 'Give a torch tensor on "cuda".')
-        return descriptor.encode(tensor.data_ptr())
-
-    def explain(self) -> str:
-        """Each step with its reason, the descriptor, the instructions and any warnings. A notebook adds a picture."""
-        return _explain.explain(self)
-
-    def _repr_html_(self) -> str:
-        from cutekit.views._tma import plan_html
-
-        return plan_html(self)
+    `gmem` has torch's modes, (N, C, W), (N, C, H, W) or (N, C, D, H, W), with the channels contiguous. `smem` is a
+    tile of (output pixels, channels). `filter`, `stride`, `padding` and `dilation` are those of `Convolution`, or
+    `filter` is one; a single extent stands for each dimension. Without a filter, the convolution is known only at run
+    time, and `check` takes it. The other arguments are those of `plan`.
+    """
+    layouts = read_layouts(gmem, smem, dtype, None)
+    if filter is not None and not isinstance(filter, Convolution):
+        rank = max(len(leaves(layouts.gmem.shape)) - 2, 1)
+        filter = Convolution((filter,) * rank if hasattr(filter, "__index__") else filter, stride, padding, dilation)
+    elif (stride, padding, dilation) != (1, 0, 1):
+        problem = "stride, padding and dilation go with a filter's extents, which were not given."
+        raise TmaError("argument", filter, problem, "Give the extents as `filter`, or put all four in a Convolution.")
+    return Im2colPlan(layouts, filter, multicast)
 
 
-@functools.lru_cache(maxsize=4096)
-def _checked(plan: Plan, shape: tuple[int, ...], strides: tuple[int, ...], store: bool) -> TensorMap:
-    _tensor.check_matches(plan.gmem, shape, strides)
-    descriptor = _tensor.descriptor_for(plan._scheme, shape, strides)
-    if store and plan.multicast > 1:
-        raise TmaError("multicast", plan.multicast, "a store cannot be multicast.", "Plan stores with multicast=1.")
-    for violation in _tensor.store_faults(descriptor, plan._scheme.tiling.itemsize, shape, strides) if store else ():
-        raise violation.error()
-    return descriptor
+def plan_gather(gmem: Any, smem: Any, dtype: object = None, multicast: int = 1) -> GatherPlan:
+    """Plan Blackwell's transfers between any rows of a matrix and a tile laid out as `smem`, four rows at a time.
 
-
-def _tile_indices(coord: Any, grid: IntTuple) -> list[int]:
-    """The tile's index along each leaf of `grid`. One index for a nested mode runs through its first part fastest."""
-    counts = leaves(grid)
-    if isinstance(coord, (tuple, list)) and isinstance(grid, tuple) and len(coord) <= len(grid):
-        return [n for i, mode in enumerate(grid) for n in _tile_indices(coord[i] if i < len(coord) else 0, mode)]
-    if not hasattr(coord, "__index__") or coord < 0 or (None not in counts and coord >= product(grid)):
-        problem = f"{brief(coord)} is not among the {show(grid).replace('None', '?')} tiles of its mode."
-        raise TmaError("tile-coordinate", coord, problem, "Count tiles, not elements, from 0.")
-    return _leaf_coordinates(operator.index(coord), grid)
-
-
-def _leaf_coordinates(coord: Any, shape: IntTuple) -> list[Any]:
-    if isinstance(coord, (tuple, list)):
-        if not isinstance(shape, tuple) or len(coord) != len(shape):
-            problem = (
-                f"a coordinate with {len(coord)} entries does not fit the shape {show(shape).replace('None', '?')}."
-            )
-            raise TmaError("tile-coordinate", len(coord), problem, "Give one entry for each mode.")
-        return [leaf for part, mode in zip(coord, shape, strict=True) for leaf in _leaf_coordinates(part, mode)]
-    found = []
-    for extent in leaves(shape)[:-1]:
-        found.append(coord % extent)
-        coord = coord // extent
-    return [*found, coord]
+    Loads gather and stores scatter. The arguments are those of `plan`; the matrix's rows must be contiguous.
+    """
+    return GatherPlan(read_layouts(gmem, smem, dtype, None), multicast)

@@ -155,8 +155,8 @@ def test_a_huge_tensor_is_planned_from_its_layout():
         ({"smem": "(128,64):(0,1)"}, "smem-overlap"),
         ({"smem": "(128,64):(-64,1)"}, "smem-overlap"),
         ({"smem": "(128,64):(128,2)"}, "inner-stride"),
-        ({"smem": "(128,64,4):(64,1,8192)", "tile": (128, 64)}, "tile-shape"),
-        ({"smem": "(128,64,4):(64,1,8192)"}, "tile-shape"),
+        ({"smem": "(128,64,4):(64,1,8192)", "tile": (128, 32)}, "tile-shape"),
+        ({"smem": "(128,64,4):(256,1,64)"}, "tile-shape"),
         ({"smem": "(65536,65536):(65536,1)"}, "smem-size"),
         ({"smem": "(257,8):(8,1)"}, "box-extent"),
         ({"smem": "(1,1):(1,1)"}, "box-inner-bytes"),
@@ -238,3 +238,43 @@ def test_interleaved_rows_that_do_not_overlap_can_be_stored():
 @pytest.mark.parametrize("coord", [(4, 0), (0, -1), (0, 0, 0), (0.5, 0), ((0, 0), 0)])
 def test_tile_coordinates_are_checked(coord):
     assert rule_of(tma.plan(ROW_MAJOR, K_MAJOR).instructions, coord) == "tile-coordinate"
+
+
+def test_a_pasted_tensor_brings_its_type():
+    gmem, smem = "tensor<ptr<bf16, gmem, align<16>> o (?,?):(?{i64},1)>", "(128,64):(64,1)"
+    assert tma.plan(gmem, smem).dtype == "bfloat16"
+    assert tma.plan(ROW_MAJOR, f"tensor<ptr<f8E4M3FN, smem, align<1024>> o {smem}>").dtype == "float8_e4m3fn"
+    assert tma.plan(gmem, smem, dtype="uint16").dtype == "uint16"
+    assert rule_of(tma.plan, gmem, f"tensor<ptr<f16, smem> o {smem}>") == "dtype"
+
+
+@pytest.mark.parametrize(
+    ("name", "spellings"),
+    [
+        ("bfloat16", "bf16 BF16 torch.bfloat16 cutlass::bfloat16_t cutlass.BFloat16 __nv_bfloat16"),
+        ("float16", "f16 fp16 half cutlass::half_t"),
+        ("tfloat32", "tf32 cutlass::tfloat32_t"),
+        ("float8_e4m3fn", "e4m3 f8E4M3FN fp8_e4m3 Float8E4M3FN cutlass::float_e4m3_t"),
+        ("uint8", "u8 uint8_t 8"),
+        ("int32", "i32 s32"),
+    ],
+)
+def test_types_have_their_usual_spellings(name, spellings):
+    assert {tma.plan(ROW_MAJOR, "(8,16):(16,1)", dtype=text).dtype for text in spellings.split()} == {name}
+
+
+@pytest.mark.parametrize(
+    ("gmem", "smem", "tile", "stages", "warns"),
+    [
+        ("(?,?,?):(?,1,?)", "((8,16),(64,1),(1,3)):((64,512),(1,0),(0,8192))", None, 3, True),
+        ("(512,1024,1):(1024,1,0)", "(128,64,3):(64,1,8192)", None, 3, True),
+        ("(512,1024):(1024,1)", "(128,64,3):(64,1,8192)", None, 3, False),
+        ("(?,?,?):(?,1,?)", "((128,16),1,4,3):((64,1),0,16,8192)", (128, 64), 3, False),
+        ("(?,?,?):(?,1,?)", "(128,64,3):(64,1,8192)", None, 1, True),
+        ("(?,?,?):(?,1,?)", "((8,16),(64,1),(1,3)):((64,512),(1,0),(0,8192))", (128, 64, 3), 1, False),
+    ],
+)
+def test_stages_are_recognised_or_warned_of(gmem, smem, tile, stages, warns):
+    plan = tma.plan(gmem, f"S<3,4,3> o 0 o {smem}", tile)
+    assert (plan.stages, plan.bytes_per_tile) == (stages, 3 * 16384 // stages)
+    assert ("[stages]" in plan.explain()) == warns

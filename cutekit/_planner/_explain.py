@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import textwrap
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cutekit._planner import _tensor
 from cutekit._planner._landing import ROW, landing
@@ -13,7 +13,8 @@ from cutekit._planner._scheme import Scheme
 from cutekit._planner._tiling import Tiling
 from cutekit.core._tuples import leaves, product, show, wrap
 from cutekit.tensormap import Violation
-from cutekit.tensormap._rules import MAX_BOX_EXTENT, MAX_RANK
+from cutekit.tensormap._formats import format_of
+from cutekit.tensormap._rules import MAX_BOX_EXTENT, MAX_RANK, direction_violations
 
 if TYPE_CHECKING:
     from cutekit.tma import Plan
@@ -61,26 +62,31 @@ class Section(NamedTuple):
 class Explanation(str):
     """A plan's explanation. It is its own text, and in a notebook it shows as tables and a picture."""
 
-    _plan: Plan
+    _html: Callable[[], str]
 
     def __repr__(self) -> str:
         return str(self)
 
     def _repr_html_(self) -> str:
-        return self._plan._repr_html_()
+        return self._html()
 
 
 def explain(plan: Plan) -> Explanation:
+    return written(headline(plan), sections(plan), ["Where elements land", *landing_text(plan)], plan._repr_html_)
+
+
+def written(title: str, found: Iterable[Section], picture: Iterable[str], html: Callable[[], str]) -> Explanation:
+    """An explanation that ends in the lines of a picture."""
     lines = []
-    for section in sections(plan):
+    for section in found:
         lines += ["", section.title]
         indent = max(len(name) for name, _, _ in section.rows)
         margin = " " * (indent + 4 if indent else 2)
         for name, value, reason in section.rows:
             body = [value] * bool(value) + textwrap.wrap(reason, _WIDTH - len(margin), break_on_hyphens=False)
             lines += [f"  {name}".ljust(len(margin)) + body[0], *(margin + line for line in body[1:])]
-    text = Explanation("\n".join([headline(plan), *lines, "", "Where elements land", *_landing(plan)]))
-    text._plan = plan
+    text = Explanation("\n".join([title, *lines, "", *picture]))
+    text._html = html
     return text
 
 
@@ -98,12 +104,16 @@ def sections(plan: Plan) -> list[Section]:
         Section("Repair", repair),
         Section("Descriptor", list(_descriptor(plan))),
         Section("Why the box stops growing", [("", "", _why_it_stops(scheme))]),
-        Section("Each tile", list(_each_tile(plan))),
+        Section("Each tile", list(each_tile(plan))),
         Section("From a tile's coordinate to an instruction's", list(_coordinates(plan))),
-        Section("In CuTe DSL", [("", "", _dsl_difference(plan))]),
-        Section("Warnings", [(f"[{v.rule}]", "", f"{v.problem} {v.fix}") for v in plan.warnings]),
+        Section("In CuTe DSL", [("", "", _dsl_difference(plan))] if scheme.tiling.itemsize >= 1 else []),
+        warning_section(plan.warnings),
     ]
     return [section for section in found if section.rows]
+
+
+def warning_section(found: Iterable[Violation]) -> Section:
+    return Section("Warnings", [(f"[{v.rule}]", "", f"{v.problem} {v.fix}") for v in found])
 
 
 def _descriptor(plan: Plan) -> Iterator[tuple[str, str, str]]:
@@ -147,12 +157,17 @@ def _why_it_stops(scheme: Scheme) -> str:
     return f"Taking in {name} would need more than TMA's {MAX_RANK} dimensions, or another pitch in shared memory."
 
 
-def _each_tile(plan: Plan) -> Iterator[tuple[str, str, str]]:
+def each_tile(plan: Any) -> Iterator[tuple[str, str, str]]:
     each = plan.bytes_per_tile // plan.bytes_per_instruction // plan.multicast
     senders = f" from each of {plan.multicast} CTAs, each landing in all of them" * (plan.multicast > 1)
     yield "instructions", f"{each} of {plan.bytes_per_instruction} bytes{senders}", ""
     yield "barrier bytes", str(plan.bytes_per_tile), "what each CTA's mbarrier must expect, at ragged edges too"
     yield "buffer", f"{plan.smem_bytes} bytes, aligned to {plan.smem_alignment}", ""
+    if plan.stages > 1:
+        yield "stages", str(plan.stages), "smem's last mode; the figures above are those of one stage"
+    if (kind := format_of(plan.dtype)).has_gaps:
+        reason = "smem counts a byte for each value, and the barrier does not count the gaps"
+        yield "gaps", f"each 16 values fill the first {kind.chunk_bytes} of 16 bytes", reason
 
 
 def _coordinates(plan: Plan) -> Iterator[tuple[str, str, str]]:
@@ -225,9 +240,12 @@ def _dsl_difference(plan: Plan) -> str:
 def warnings(plan: Plan) -> Iterator[Violation]:
     """What is legal, but may not be what was meant."""
     t, gmem = plan._scheme.tiling, plan.gmem
+    if plan._stages.doubt:
+        yield plan._stages.doubt
+    yield from direction_violations(plan._fields, store=False)
     if t.is_static:
         yield from _tensor.unreachable(plan.descriptor)
-        yield from _tensor.store_faults(plan.descriptor, t.itemsize, leaves(gmem.shape), leaves(gmem.stride))
+        yield from _tensor.store_faults(plan.descriptor, leaves(gmem.shape), leaves(gmem.stride))
     if (count := plan.bytes_per_tile // plan.bytes_per_instruction) > _MANY_INSTRUCTIONS:
         problem = f"a tile takes {count} instructions of {plan.bytes_per_instruction} bytes, which is slow."
         yield Violation("many-instructions", count, problem, "Remove what stops the box from growing.")
@@ -237,6 +255,8 @@ def warnings(plan: Plan) -> Iterator[Violation]:
     if t.dtype != (internal := plan._request.internal_dtype):
         problem = f"{internal} does not fit the rows and strides, so the descriptor names {t.dtype} instead."
         yield Violation("internal-dtype", internal, problem, "The same bytes move; leave internal_dtype out.")
+    if t.itemsize < 1:
+        yield Violation("architecture", t.dtype, f"Hopper lacks the packed type {t.dtype}.", "Run it on Blackwell.")
     if t.atom != "16B":
         problem = f"the swizzle {plan._request.swizzle} has {t.atom} atoms, which Hopper lacks."
         yield Violation("architecture", t.atom, problem, "Run it on Blackwell.")
@@ -246,7 +266,7 @@ def warnings(plan: Plan) -> Iterator[Violation]:
         yield Violation("tile-shape", sizes, problem, "If that is not meant, give smem the tile's shape.")
 
 
-def _landing(plan: Plan) -> Iterator[str]:
+def landing_text(plan: Plan) -> Iterator[str]:
     """The first rows of shared memory, with the tile position at which each 16-byte chunk starts."""
     rows = landing(plan, 8)
     cells = [["." if chunk is None else show(chunk.position) for chunk in row] for row in rows]
@@ -256,3 +276,8 @@ def _landing(plan: Plan) -> Iterator[str]:
         yield f"  {ROW * n:>5}  " + " ".join(cell.ljust(width) for cell in row).rstrip()
     if plan.smem_bytes > ROW * len(rows):
         yield f"    ...  up to byte {plan.smem_bytes}"
+
+
+def shown(values: Iterable[Any]) -> str:
+    """A flat tuple in CuTe's notation, with ? for what is known only at run time."""
+    return show(tuple("?" if value is None else value for value in values))

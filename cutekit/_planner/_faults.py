@@ -5,10 +5,12 @@ Everything is decided from extents and strides, so the cost does not depend on t
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 
 from cutekit._planner._scheme import Dimension, Scheme, span
 from cutekit._planner._tiling import Mode, Tiling
 from cutekit.tensormap._error import Violation
+from cutekit.tensormap._formats import format_of
 from cutekit.tensormap._transfer import CHUNK, SMEM_ALIGNMENT
 
 COORDINATE_LIMIT = 2**31
@@ -29,31 +31,35 @@ def driver_faults(scheme: Scheme, modes: Sequence[Mode]) -> Iterator[Violation]:
     for violation in scheme.descriptor(modes).violations():
         if violation.rule in ("stride-alignment", "stride-range"):
             outer = [modes[piece.mode] for dim in scheme.dims[1:] for piece in dim]
-            yield next(stride_faults(outer, t.itemsize, t.dtype), violation)
+            yield next(stride_faults(outer, t.dtype), violation)
         else:
             fix = {
                 "box-extent": "Use a tile of at most 256 along that mode, or one that cuts into equal boxes that are "
                 "each a multiple of 128 bytes.",
                 "box-inner-bytes": f"Make the tile's contiguous mode a multiple of {CHUNK} bytes.",
+                "packed-box": "Make the tile's contiguous mode a multiple of 128 values, each with a byte of smem.",
                 "swizzle-span": f"Tile shared memory from atoms with rows of {t.span} bytes, as tile_to_shape does.",
             }
             yield dataclasses.replace(violation, fix=fix.get(violation.rule, violation.fix))
 
 
-def stride_faults(modes: Sequence[Mode], itemsize: int, dtype: str) -> Iterator[Violation]:
+def stride_faults(modes: Sequence[Mode], dtype: str, row: str = "row") -> Iterator[Violation]:
+    kind = format_of(dtype)
+    multiple = Fraction(kind.alignment, kind.size).numerator
     for mode in modes:
-        stride = (mode.stride or 0) * itemsize
+        elements = mode.stride or 0
+        stride = elements * kind.size
         if stride < 0:
             problem = f"{mode.name} has a stride of {stride} bytes; TMA cannot walk backwards."
             yield Violation("stride-range", stride, problem, "Plan on the unflipped tensor, or copy this view first.")
-        elif stride % CHUNK:
-            problem = f"rows along {mode.name} are {stride} bytes apart; TMA needs a multiple of {CHUNK}."
-            fix = f"Pad each row to {(stride + -stride % CHUNK) // itemsize} {dtype} elements."
+        elif stride % kind.alignment:
+            problem = f"{row}s along {mode.name} are {stride} bytes apart; TMA needs a multiple of {kind.alignment}."
+            fix = f"Pad each {row} to {elements + -elements % multiple} {dtype} elements."
             yield Violation("stride-alignment", stride, problem, fix)
 
 
 def _narrow_rows(scheme: Scheme) -> Iterator[Violation]:
-    row, swizzle = scheme.box_dim[0] * scheme.tiling.itemsize, scheme.tiling.span
+    row, swizzle = scheme.box_dim[0] * scheme.tiling.shared_itemsize, scheme.tiling.span
     pitches = [dim[0].smem for dim, box in zip(scheme.dims[1:], scheme.box_dim[1:], strict=True) if box > 1]
     if row < swizzle and pitches and pitches[0] != swizzle:
         problem = (
@@ -77,12 +83,13 @@ def _misaligned_starts(scheme: Scheme) -> Iterator[Violation]:
             if axis in scheme.ctas:
                 fix = "Use a larger tile, or multicast to fewer CTAs."
             yield Violation("smem-dst-not-128B-aligned", axis.smem_offset, problem, fix)
+    kind = format_of(scheme.tiling.dtype)
+    multiple = kind.coordinate_step * kind.size
     for step in (*(axis.coords for axis in axes), *scheme.tile_steps):
-        if (start := step[0] * scheme.tiling.itemsize) % CHUNK:
-            problem = f"some boxes would start {start} bytes into dimension 0; TMA needs a multiple of {CHUNK}."
-            yield Violation(
-                "coordinate-alignment", start, problem, "Pad the tensor's strides to multiples of 16 bytes."
-            )
+        if (start := step[0] * kind.size) % multiple:
+            problem = f"some boxes would start {start} bytes into dimension 0; TMA needs a multiple of {multiple}."
+            fix = f"Pad the tensor's strides to multiples of {multiple} bytes."
+            yield Violation("coordinate-alignment", start, problem, fix)
 
 
 def shared_dimension_faults(t: Tiling, dim: Dimension) -> Iterator[Violation]:

@@ -49,16 +49,16 @@ def _boxes(t: Tiling, dims: tuple[Dimension, ...], rest: tuple[Piece, ...]) -> I
     if not rest or not t.can_start_at(rest[0].mode, rest[0].step):
         return
     piece = rest[0]
-    packed = dims[-1][-1].size * dims[-1][-1].smem if dims else t.itemsize
+    packed = dims[-1][-1].size * dims[-1][-1].smem if dims else t.shared_itemsize
     starts: list[tuple[tuple[Dimension, ...], Dimension]] = []
     if len(dims) < MAX_RANK and piece.smem == (max(packed, t.span) if len(dims) == 1 else packed):
         starts.append((dims, ()))
     if dims and piece.smem == packed and t.is_static and _follows(t, dims[-1][-1], piece):
         starts.append((dims[:-1], dims[-1]))
     for before, dim in starts:
-        limit = t.span // t.itemsize if t.span and not before else MAX_BOX_EXTENT
+        limit = t.span // t.shared_itemsize if t.span and not before else MAX_BOX_EXTENT
         sizes = [n for n in range(limit // _size(dim), 1, -1) if piece.size % n == 0]
-        whole_chunks = [n for n in sizes if before or _size(dim) * n * t.itemsize % CHUNK == 0]
+        whole_chunks = [n for n in sizes if before or _size(dim) * n * t.shared_itemsize % CHUNK == 0]
         for n in sizes:
             inner, outer = _divide(piece, n)
             grown = (*before, (*dim, inner)), outer + rest[1:]

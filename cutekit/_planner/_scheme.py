@@ -42,6 +42,11 @@ def span(modes: Sequence[Mode]) -> tuple[int, int]:
     return 1 + sum(mode.reach for mode in modes) // stride, stride
 
 
+def whole_bytes(stride: int | Fraction) -> int:
+    """A stride for a descriptor. One that ends inside a byte becomes odd, so that it still breaks the rules."""
+    return int(stride) | bool(stride % 1)
+
+
 @dataclass(frozen=True)
 class Scheme:
     """A way to move a tile, right or wrong."""
@@ -64,7 +69,7 @@ class Scheme:
         """The descriptor, with the extents and strides of `modes` if they are given."""
         t = self.tiling
         extents, strides = zip(*(span([(modes or t.modes)[p.mode] for p in dim]) for dim in self.dims), strict=True)
-        byte_strides = tuple(stride * t.itemsize for stride in strides[1:])
+        byte_strides = tuple(whole_bytes(stride * t.itemsize) for stride in strides[1:])
         return TensorMap(t.dtype, extents, byte_strides, self.box_dim, swizzle_bytes=t.span, swizzle_atom=t.atom)
 
     def needs_coordinate(self, index: int) -> bool:
@@ -130,7 +135,7 @@ class Scheme:
         for n, axis in enumerate(self.ctas + self.repeats):
             ranks = len(found) if n < len(self.ctas) else 0
             found = [
-                Instruction(moved(coords, axis.coords, i), offset + i * axis.smem_offset, cta + i * ranks)
+                Instruction(moved(coords, axis.coords, i), int(offset + i * axis.smem_offset), cta + i * ranks)
                 for i in range(axis.size)
                 for coords, offset, cta in found
             ]

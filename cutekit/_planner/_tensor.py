@@ -1,6 +1,7 @@
 """Checking a real tensor against a plan."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from cutekit._planner._faults import COORDINATE_LIMIT, driver_faults, stride_faults
 from cutekit._planner._inputs import DynamicLayout
@@ -9,7 +10,20 @@ from cutekit._planner._tiling import Mode, harmless_stride, not_contiguous, over
 from cutekit.core import Layout
 from cutekit.core._tuples import leaves, show
 from cutekit.tensormap import TensorMap, TmaError, Violation
-from cutekit.tensormap._transfer import CHUNK
+from cutekit.tensormap._formats import format_of
+from cutekit.tensormap._rules import address_violations, direction_violations
+from cutekit.tensormap._transfer import CHUNK, Descriptor
+
+
+def check_address(address: int, dtype: str) -> None:
+    for violation in address_violations(address, format_of(dtype).alignment):
+        raise violation.error()
+
+
+def gpu_address(tensor: Any) -> int:
+    if not getattr(tensor, "is_cuda", False):
+        raise TmaError("device", tensor, "the tensor is not on a GPU.", 'Give a torch tensor on "cuda".')
+    return tensor.data_ptr()
 
 
 def check_matches(gmem: Layout | DynamicLayout, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
@@ -31,21 +45,21 @@ def check_matches(gmem: Layout | DynamicLayout, shape: tuple[int, ...], strides:
             )
 
 
-def descriptor_for(scheme: Scheme, shape: tuple[int, ...], strides: tuple[int, ...]) -> TensorMap:
+def descriptor_for(scheme: Scheme, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> TensorMap:
     """The descriptor of a tensor that matches the plan."""
     t = scheme.tiling
-    modes = t.modes if t.is_static else _real_modes(scheme, shape, strides)
+    modes = t.modes if t.is_static else _real_modes(scheme, dtype, shape, strides)
     descriptor = scheme.descriptor(modes)
     for violation in (*driver_faults(scheme, modes), *unreachable(descriptor)):
         raise violation.error()
     return descriptor
 
 
-def _real_modes(scheme: Scheme, shape: tuple[int, ...], strides: tuple[int, ...]) -> Sequence[Mode]:
+def _real_modes(scheme: Scheme, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Sequence[Mode]:
     t = scheme.tiling
-    inner, itemsize = t.pieces[0].mode, int(t.itemsize * t.ratio)
+    inner = t.pieces[0].mode
     modes = [
-        mode._replace(extent=extent, stride=stride if extent > 1 else harmless_stride(stride, itemsize))
+        mode._replace(extent=extent, stride=stride if extent > 1 else harmless_stride(stride, dtype))
         for mode, extent, stride in zip(t.modes, shape, strides, strict=True)
     ]
     if shape[inner] > 1 and strides[inner] != 1:
@@ -54,13 +68,13 @@ def _real_modes(scheme: Scheme, shape: tuple[int, ...], strides: tuple[int, ...]
         return modes
     if recast := recast_modes(modes, inner, t.ratio):
         return recast
-    for violation in stride_faults(modes[:inner] + modes[inner + 1 :], itemsize, "tensor"):
+    for violation in stride_faults(modes[:inner] + modes[inner + 1 :], dtype):
         raise violation.error()
     problem = f"rows of {shape[inner]} elements are not a whole number of {t.dtype}, so they cannot be clipped."
     raise TmaError("oob-not-clipped", shape[inner], problem, "Plan without internal_dtype.")
 
 
-def unreachable(d: TensorMap) -> Iterator[Violation]:
+def unreachable(d: Descriptor) -> Iterator[Violation]:
     """The driver takes extents up to 2^32, but coordinates are signed."""
     for i, extent in enumerate(d.global_dim):
         if extent > COORDINATE_LIMIT:
@@ -68,9 +82,10 @@ def unreachable(d: TensorMap) -> Iterator[Violation]:
             yield Violation("coordinates", extent, problem, "Split that mode in two.")
 
 
-def store_faults(d: TensorMap, itemsize: int, shape: Sequence[int], strides: Sequence[int]) -> Iterator[Violation]:
-    """How a store through `d`, whose elements have `itemsize` bytes, would write where it should not."""
-    row = d.global_dim[0] * itemsize
+def store_faults(d: Descriptor, shape: Sequence[int], strides: Sequence[int]) -> Iterator[Violation]:
+    """How a store through `d` would fail, or write where it should not."""
+    yield from direction_violations(d, store=True)
+    row = d.global_dim[0] * format_of(d.dtype).size
     if row % CHUNK:
         problem = (
             f"rows end after {row} bytes, but a store clips at multiples of {CHUNK}: it would overwrite the "

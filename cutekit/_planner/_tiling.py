@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -56,7 +56,7 @@ class Piece(NamedTuple):
     size: int
     mode: int
     step: int
-    smem: int
+    smem: Any  # an int, or a Fraction with packed types
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,12 @@ class Tiling:
     ratio: Fraction = Fraction(1)  # elements of `dtype` in one element of the tensor
 
     @functools.cached_property
-    def itemsize(self) -> int:
-        return format_of(self.dtype).bits // 8
+    def itemsize(self) -> Any:
+        return format_of(self.dtype).size
+
+    @functools.cached_property
+    def shared_itemsize(self) -> Any:
+        return format_of(self.dtype).shared_size
 
     @functools.cached_property
     def is_static(self) -> bool:
@@ -159,23 +163,24 @@ def make_tiling(request: Request) -> Tiling:
         if i == pieces[0].mode:
             modes[i] = mode._replace(stride=mode.stride and 1 if mode.extent != 1 else 1)
         elif mode.extent == 1:
-            modes[i] = mode._replace(stride=harmless_stride(mode.stride or 0, request.itemsize))
+            modes[i] = mode._replace(stride=harmless_stride(mode.stride or 0, request.dtype))
         if mode.tile > 1 and all(piece.mode != i for piece in pieces):
             modes[i] = modes[i]._replace(is_broadcast=True)
     return Tiling(tuple(modes), tuple(pieces), request.dtype, *swizzle, request.multicast)
 
 
-def harmless_stride(stride: int, itemsize: int) -> int:
+def harmless_stride(stride: int, dtype: str) -> int:
     """A stride that the driver accepts for a mode of extent 1, where it is never used."""
-    return stride if stride * itemsize % CHUNK == 0 and 0 <= stride * itemsize < STRIDE_LIMIT else 0
+    kind = format_of(dtype)
+    return stride if stride * kind.size % kind.alignment == 0 and 0 <= stride * kind.size < STRIDE_LIMIT else 0
 
 
 def _pieces(request: Request, modes: Sequence[Mode]) -> list[Piece]:
-    smem = request.smem_layout
+    smem, itemsize = request.smem_layout, request.format.shared_size
     if L.size(smem) != product(request.tile):
         problem = f"smem has {L.size(smem)} elements, but the tile {show(request.tile)} has {product(request.tile)}."
-        raise TmaError("tile-shape", request.tile, problem, "Give the layout of one tile, without a mode for stages.")
-    if (size := max(L.size(smem), L.cosize(smem)) * request.itemsize) > MAX_TILE_BYTES:
+        raise TmaError("tile-shape", request.tile, problem, "Give one tile's layout, with any stages as its last mode.")
+    if (size := max(L.size(smem), L.cosize(smem)) * itemsize) > MAX_TILE_BYTES:
         problem = f"the tile spans {size} bytes of shared memory; the planner stops at {MAX_TILE_BYTES}."
         raise TmaError("smem-size", size, problem, "Use a tile that fits in shared memory, which has 227 KiB.")
     try:
@@ -189,10 +194,10 @@ def _pieces(request: Request, modes: Sequence[Mode]) -> list[Piece]:
         for size, stride in zip(leaves(part.shape), leaves(part.stride), strict=True):
             # Elements that are one and the same in both memories need moving only once.
             if size > 1 and not (stride == 0 and (modes[i].stride == 0 or modes[i].extent == 1)):
-                pieces.append(Piece(size, i, step, stride * request.itemsize))
+                pieces.append(Piece(size, i, step, stride * itemsize))
             step *= size
     pieces.sort(key=lambda piece: piece.smem)
-    if pieces and (pieces[0].smem <= 0 or overlaps([p.size for p in pieces], [p.smem for p in pieces])):
+    if pieces and (pieces[0].smem <= 0 or overlaps([p.size for p in pieces], [p.smem // itemsize for p in pieces])):
         problem = f"{smem} puts different elements in the same place, or before its start."
         raise TmaError("smem-overlap", smem, problem, "Give each element a place of its own, with positive strides.")
     return pieces
@@ -217,13 +222,14 @@ def overlaps(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 
 def _check_contiguous(request: Request, modes: Sequence[Mode], pieces: Sequence[Piece]) -> None:
+    itemsize = request.format.shared_size
     if not pieces:
-        problem = f"the tile has one element, of {request.itemsize} bytes; TMA moves rows of a multiple of {CHUNK}."
-        raise TmaError("box-inner-bytes", request.itemsize, problem, "Use a larger tile.")
+        problem = f"the tile has one element, of {itemsize} bytes; TMA moves rows of a multiple of {CHUNK}."
+        raise TmaError("box-inner-bytes", itemsize, problem, "Use a larger tile.")
     first, mode = pieces[0], modes[pieces[0].mode]
-    if first.smem != request.itemsize:
+    if first.smem != itemsize:
         problem = f"no mode of {request.smem_layout} is contiguous, and TMA moves contiguous rows."
-        raise TmaError("inner-stride", first.smem // request.itemsize, problem, "Give one mode of smem a stride of 1.")
+        raise TmaError("inner-stride", first.smem // itemsize, problem, "Give one mode of smem a stride of 1.")
     stride = first.step * (1 if mode.stride is None or mode.extent == 1 else mode.stride)
     if stride != 1:
         raise not_contiguous(modes, mode, stride)
@@ -241,6 +247,8 @@ def not_contiguous(modes: Sequence[Mode], mode: Mode, stride: int) -> TmaError:
 
 def recast(t: Tiling, dtype: str) -> Tiling | None:
     """The same tiling in elements of another type, or None where those would straddle the end of a row."""
+    if dtype == t.dtype:
+        return t
     ratio = Fraction(t.itemsize * 8, format_of(dtype).bits)
     first, inner = t.pieces[0], t.pieces[0].mode
     modes = recast_modes(t.modes, inner, ratio)

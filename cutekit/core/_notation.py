@@ -39,6 +39,7 @@ class Pasted:
     space: str | None = None
     element_bits: int | None = None
     origin: str | None = None
+    dtype: str | None = None  # as the text spells it
 
 
 class _Unreadable(Exception):
@@ -200,7 +201,7 @@ class _Reader:
         space = self.need(r"[a-z]+", "a memory space")[0]
         self.take(r",\s*align\s*<\s*\d+\s*>")
         head = self.swizzle() if self.take(rf",(?=\s*{_SWIZZLE})") else None
-        return Pasted(None, "", space, 32 if name[0] == "tf32" else int(name[1])), head[0] if head else None
+        return Pasted(None, "", space, int(name[1]), dtype=name[0]), head[0] if head else None
 
     def behind(self, pointer: Pasted, swizzle: Swizzle | None = None) -> Pasted:
         """The layout that follows a pointer, under that pointer's swizzle."""
@@ -255,8 +256,8 @@ class _Reader:
             found = self.behind(origin)
         elif runtime := self.take(r"Tensor<0x[0-9a-fA-F]+@([a-z]+)\s+o"):
             found, closer = self.behind(Pasted(None, "", runtime[1])), ">"
-        elif self.take(r"FakeTensor<\w+\s*,"):
-            found, closer = Pasted(self.plain(",")), ">"
+        elif fake := self.take(r"FakeTensor<(\w+)\s*,"):
+            found, closer = Pasted(self.plain(","), dtype=fake[1]), ">"
         elif self.take(r"tensor\s*<"):
             found, closer = self.tensor(), ">"
         else:

@@ -1,6 +1,9 @@
 """The element types and swizzles that a descriptor can name, numbered as in cuda.h."""
 
-from typing import NamedTuple
+import functools
+import re
+from fractions import Fraction
+from typing import Any, NamedTuple
 
 from cutekit.tensormap._error import TmaError
 
@@ -12,6 +15,16 @@ class Format(NamedTuple):
     bits: int  # in global memory
     shared_bits: int  # in shared memory, where two of the packed types leave gaps
     is_float: bool
+
+    @property
+    def size(self) -> Any:
+        """An element's bytes in global memory: an int, or for a packed type a `Fraction`."""
+        return Fraction(self.bits, 8) if self.bits < 8 else self.bits // 8
+
+    @property
+    def shared_size(self) -> Any:
+        """The same, in shared memory."""
+        return 1 if self.has_gaps else self.size
 
     @property
     def has_gaps(self) -> bool:
@@ -78,10 +91,36 @@ L2_PROMOTIONS = (0, 64, 128, 256)
 OOB_FILLS = ("zero", "nan")
 
 
+_ALIASES = {
+    "float16": "half __half",
+    "bfloat16": "__nv_bfloat16 nv_bfloat16",
+    "float64": "double",
+    "float8_e4m3fn": "e4m3 float8_e4m3 float_e4m3 __nv_fp8_e4m3",
+    "float8_e5m2": "e5m2 float_e5m2 __nv_fp8_e5m2",
+    "float8_e8m0fnu": "e8m0 ue8m0 float8_e8m0 float_ue8m0",
+    "float4_e2m1fn_x2": "float4_e2m1fnx2",
+    "16u4_align8b": "e2m1 float4_e2m1 float4_e2m1fn float_e2m1 int4 uint4 b4x16",
+    "16u4_align16b": "b4x16_p64",
+    "16u6_align16b": "e3m2 e2m3 float6_e3m2fn float6_e2m3fn float_e3m2 float_e2m3 b6x16_p32 b6p2x16",
+    "bool": "boolean",
+}
+_CANONICAL = {alias: name for name, aliases in _ALIASES.items() for alias in aliases.split()}
+_PREFIXES = {"f": "float", "fp": "float", "bf": "bfloat", "tf": "tfloat", "i": "int", "s": "int", "u": "uint"}
+_PREFIXES |= {"si": "int", "ui": "uint", "": "uint"}
+
+
 def dtype_name(dtype: object) -> str:
-    """The name of a type given as text, or as a torch, NumPy or DSL type."""
-    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.").lower()
-    return name.replace("float8e", "float8_e")
+    """The name of a type given as a torch, NumPy or DSL type, or as text, which may be short (bf16) or C++'s."""
+    return _spelled_out(str(getattr(dtype, "__name__", dtype)))
+
+
+@functools.lru_cache(maxsize=256)
+def _spelled_out(text: str) -> str:
+    name = re.split(r"\.|::", text.strip().lower())[-1].removesuffix("_t")
+    if name not in FORMATS and (short := re.fullmatch(r"([a-z]{0,2})(\d{1,2}(?:_?e\d\w*)?)", name)):
+        name = _PREFIXES.get(short[1], short[1]) + short[2]
+    name = re.sub(r"^(float\d)e", r"\1_e", name)
+    return _CANONICAL.get(name, name)
 
 
 def format_of(dtype: str) -> Format:

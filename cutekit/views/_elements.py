@@ -9,11 +9,11 @@ from typing import Any
 from cutekit._algebra._arguments import LayoutLike, as_layout, as_offsets
 from cutekit.core import Layout, LayoutError, SwizzledLayout
 from cutekit.core._errors import brief
+from cutekit.tensormap._formats import FORMATS, dtype_name
 
 BANKS = 32
 BANK_BITS = 32
 
-_NAMED = {"bool": 8, "e4m3": 8, "e5m2": 8, "e2m1": 4, "float4_e2m1fn_x2": 8, "half": 16, "double": 64}
 _WIDTHS = (4, 8, 16, 32, 64, 128)
 
 
@@ -25,7 +25,8 @@ def bits_of(dtype: Any) -> int:
             "'float4' is ambiguous: give dtype='float32' with access_bytes=16, or 'e2m1' for 4-bit floats"
         )
     match = re.fullmatch(r"(?:[bt]?float|u?int|complex|[bt]?f|fp|[ius])?(\d{1,3})(?:_?e\dm\d\w*)?", name)
-    bits = _NAMED.get(name, int(match[1]) if match else 0)
+    known = FORMATS.get(dtype_name(dtype))
+    bits = known.shared_bits if known else int(match[1]) if match else 0
     if bits not in _WIDTHS:
         raise LayoutError(
             f"{brief(dtype)} is not an element type; give a name such as 'float16', or 4, 8, 16, 32, 64 or 128 bits"

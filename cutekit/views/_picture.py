@@ -54,6 +54,8 @@ class Picture:
     notes: tuple[str, ...] = ()
     # Heavier lines fall after every so many rows and columns; 0 draws none.
     blocks: tuple[int, int] = (0, 0)
+    # What the margins call the rows and the columns, if not 0, 1, 2 and so on.
+    names: tuple[Sequence[str], Sequence[str]] | None = None
 
     def svg(self) -> str:
         """A standalone SVG document, on a white background."""
@@ -78,15 +80,19 @@ class Picture:
     def _repr_html_(self) -> str:
         return f'<div style="overflow-x:auto">{self._svg(standalone=False)}</div>'
 
+    def _margins(self) -> tuple[Sequence[str], Sequence[str]]:
+        return self.names or (list(map(str, range(len(self.cells)))), list(map(str, range(len(self.cells[0])))))
+
     def _text(self, width: int) -> Text:
         labels = [[cell.label.replace("\n", "") for cell in row] for row in self.cells]
-        margin, count = len(str(len(labels) - 1)), len(labels[0])
-        pitch = 1 + max(len(str(count - 1)), *(len(label) for row in labels for label in row))
+        down, across = self._margins()
+        margin, count = max(map(len, down)), len(across)
+        pitch = 1 + max(*map(len, across), *(len(label) for row in labels for label in row))
         shown = max(1, min(count, (width - margin - 2) // pitch))
         text = Text(f"{self.title}\n{' ' * (margin + 2)}")
-        text.append("".join(f"{column:>{pitch}}" for column in range(shown)), "dim")
+        text.append("".join(f"{column:>{pitch}}" for column in across[:shown]), "dim")
         for number, row in enumerate(self.cells):
-            text.append(f"\n{number:>{margin}} |", "dim")
+            text.append(f"\n{down[number]:>{margin}} |", "dim")
             for cell, label in zip(row[:shown], labels[number], strict=False):
                 text.append(f"{label:>{pitch}}", f"{_INK} on {cell.fill}")
         narrow = [f"Only the first {shown} columns fit this terminal."] if shown < count else []
@@ -95,9 +101,10 @@ class Picture:
     def _svg(self, standalone: bool) -> str:
         rows, columns = len(self.cells), len(self.cells[0])
         labels = [cell.label.split("\n") for row in self.cells for cell in row]
-        longest = max(len(str(columns - 1)), *(len(line) for label in labels for line in label))
+        down, across = self._margins()
+        longest = max(*map(len, across), *(len(line) for label in labels for line in label))
         width, height = max(22, round(longest * _CHARACTER) + 7), 10 + _LINE * max(map(len, labels))
-        left = 14 + round(len(str(rows - 1)) * _CHARACTER)
+        left = 14 + round(max(map(len, down)) * _CHARACTER)
         span = min(max(columns * width, 560), 1000)
         title, notes = (
             [line for text in texts for line in textwrap.wrap(text, int(span / _CHARACTER))]
@@ -113,8 +120,8 @@ class Picture:
             *(_label(left, 15 + 15 * k, line, ' font-weight="bold"') for k, line in enumerate(title)),
             *(_label(left, bottom + 16 + 15 * k, line) for k, line in enumerate(notes)),
             f'<g transform="translate({left} {top})" text-anchor="middle"><g opacity=".7">',
-            *(_label(column * width + width // 2, -5, str(column)) for column in range(columns)),
-            *(_label(-5, row * height + height // 2 + 4, str(row), ' text-anchor="end"') for row in range(rows)),
+            *(_label(column * width + width // 2, -5, across[column]) for column in range(columns)),
+            *(_label(-5, row * height + height // 2 + 4, down[row], ' text-anchor="end"') for row in range(rows)),
             f'</g><g fill="{_INK}">',
             *self._svg_cells(width, height),
             "</g>",

@@ -3,32 +3,40 @@
 from __future__ import annotations
 
 import html
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
-from cutekit._planner._explain import headline, sections
+from cutekit._planner._explain import Section, headline, sections
+from cutekit._planner._explain_im2col import Pixel, PixelGrid
 from cutekit._planner._landing import ROW, Chunk, landing
 from cutekit.core._tuples import show
-from cutekit.views._picture import EMPTY, Cell, Picture, category
+from cutekit.views._picture import EMPTY, Cell, Picture, category, ramp
 
 if TYPE_CHECKING:
     from cutekit.tma import Plan
 
 _ROWS = 16
 _INSTRUCTIONS = 64
+_UNREAD = "#ffffff"
 _CELL = '<td style="text-align:left;vertical-align:top">{}</td>'
 
 
 def plan_html(plan: Plan) -> str:
-    parts = [f"<p><b>{html.escape(headline(plan))}</b></p>"]
-    for section in sections(plan):
+    pictures = [draw_landing(plan), *([draw_instructions(plan)] if len(plan._scheme.instructions) > 1 else [])]
+    return explanation_html(headline(plan), sections(plan), {"Where elements land": pictures})
+
+
+def explanation_html(title: str, found: Iterable[Section], pictures: Mapping[str, Iterable[Picture]]) -> str:
+    """Tables, and then pictures under their headings."""
+    parts = [f"<p><b>{html.escape(title)}</b></p>"]
+    for section in found:
         parts.append(f"<h4>{html.escape(section.title)}</h4><table>")
         for name, value, reason in section.rows:
             codes = [f'<code style="white-space:pre">{html.escape(text)}</code>' * bool(text) for text in (name, value)]
             parts.append(f"<tr>{''.join(map(_CELL.format, (*codes, html.escape(reason))))}</tr>")
         parts.append("</table>")
-    parts += ["<h4>Where elements land</h4>", draw_landing(plan)._repr_html_()]
-    if len(plan._scheme.instructions) > 1:
-        parts.append(draw_instructions(plan)._repr_html_())
+    for heading, drawn in pictures.items():
+        parts += [f"<h4>{html.escape(heading)}</h4>", *(picture._repr_html_() for picture in drawn)]
     return f"<div>{''.join(parts)}</div>"
 
 
@@ -62,3 +70,17 @@ def draw_instructions(plan: Plan) -> Picture:
     title = f"{min(len(instructions), _INSTRUCTIONS)} of the {len(instructions)} boxes of {show(plan.box_dim)}"
     note = "Each cell has a box's coordinates and its byte offset in shared memory. Its colour is the issuing CTA."
     return Picture(title, [cells[i : i + width] for i in range(0, len(cells), width)], (note,))
+
+
+def draw_pixels(grid: PixelGrid) -> Picture:
+    """The input's pixels, each with the row of the tile that gathers it."""
+
+    def cell(pixel: Pixel) -> Cell:
+        if pixel.row is None:
+            return Cell(pixel.label, _UNREAD if pixel.exists else EMPTY, f"{pixel.place}: not gathered")
+        if pixel.exists:
+            return Cell(pixel.label, ramp(pixel.row / grid.tile_rows), f"{pixel.place}: row {pixel.row} of the tile")
+        return Cell(pixel.label, EMPTY, f"{pixel.place}: outside the tensor, so row {pixel.row} of the tile is zero")
+
+    cells = [list(map(cell, row)) for row in grid.pixels]
+    return Picture(grid.title, cells, grid.notes, (grid.plane_rows, 0), (grid.row_names, grid.column_names))
