@@ -15,7 +15,7 @@ generator, and yields the `Signal` that it waits for.
 import re
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from cutekit.sim._errors import Unsupported
@@ -84,6 +84,7 @@ class Instruction:
         self.reads: list[int] = []
         self.writes: list[int] = []
         self.lanes: int | None = None  # the slot of the mask of lanes that must run this together
+        self.fills_later = False  # whether its registers get their values only at a later wait
         self.shared_bytes = 16  # the narrowest access that it can make to shared memory
 
     def decode(self) -> Step:
@@ -197,6 +198,13 @@ class Instruction:
         elif name != "_":
             raise self.unsupported(f"the register {name}")
         return slot
+
+
+def bit_set(slots: Iterable[int]) -> int:
+    bits = 0
+    for slot in slots:
+        bits |= 1 << slot
+    return bits
 
 
 def _literal(text: str, kind: Type) -> int:

@@ -1,32 +1,34 @@
-"""One launch: its clusters and CTAs, and the scheduler that runs their warps in a seeded random order."""
+"""One run of a launch: the scheduler that runs its warps in a seeded random order, and what it finds."""
 
-import functools
-import itertools
 import math
 import random
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from cutekit.sim._errors import Deadlock, OutOfBounds, Race, SimulationError, Wait
+from cutekit.sim._counters import Counters
+from cutekit.sim._cta import Cluster, Cta, coordinates
+from cutekit.sim._deadlock import deadlock
+from cutekit.sim._errors import OutOfBounds, SimulationError, SimulationWarning, Site, Unsupported
+from cutekit.sim._findings import Finding, Report
+from cutekit.sim._global_order import GlobalOrder
 from cutekit.sim._launch import Launch
-from cutekit.sim._memory import RANK_SHIFT, SHARED_START, Buffer, GlobalMemory, Memory
-from cutekit.sim._order import Actors, Clock, History, is_past
-from cutekit.sim._sync import Barrier, MBarrier, Signal
+from cutekit.sim._memory import SHARED_START, UNLISTED, Buffer, GlobalMemory, Memory
+from cutekit.sim._names import SharedNames
+from cutekit.sim._sync import Signal
 from cutekit.sim._timeline import Span
-from cutekit.sim._tmem import TensorMemory
-from cutekit.sim._values import ALL, LANES
+from cutekit.sim._values import LANES
 from cutekit.sim._warp import Warp
 
 if TYPE_CHECKING:
     from cutekit.sim._program import Program
 
 _SM_SHARED_BYTES, _SM_THREADS, _SM_CTAS, _SM_REGISTERS = 228 * 1024, 2048, 32, 65536
-_MBARRIER_MARK = 0xFFFF_FFFF_FFBA_FFFF  # what an mbarrier's bytes hold, so that a store to them shows
 _PATIENCE = 10_000  # polls that change nothing, with nothing else to run, before that counts as a deadlock
-_REPORTED_WAITS = 24
+SEED_SHIFT = 20  # A launch's seed is the device's, above the launch's number.
 
 
 class Options(NamedTuple):
@@ -35,154 +37,24 @@ class Options(NamedTuple):
     check_races: bool
     timeline: bool
     max_instructions: int
-
-
-class Cta:
-    """A thread block."""
-
-    def __init__(self, cluster: "Cluster", rank: int, index: tuple[int, ...]) -> None:
-        self.cluster, self.rank, self.index = cluster, rank, index
-        self.grid: Grid = cluster.grid
-        self.actors: Actors = cluster.actors
-        self.start_time: int = cluster.start_time
-        self.name: str = f"CTA {index}"
-        program = self.grid.program
-        end = program.dynamic_start + self.grid.launch.shared_bytes
-        self.shared = Memory.poisoned(f"the shared memory of {self.name}", SHARED_START, end)
-        self.shared.granule = program.granule
-        cells = len(self.shared.data) // program.granule
-        self.history = self.shared.history = History(cells, self.actors, self._place, self.grid.options.check_races)
-        self.mbarriers: dict[int, MBarrier] = {}
-        self.barriers: dict[int, Barrier] = {}
-        self.warpgroups: dict[int, Any] = {}  # each one's wgmmas
-        self.registers_freed = Signal(self.grid, "registers that no other warp gives up with setmaxnreg.dec")
-        self._busy_until: dict[str, int] = defaultdict(int)
-        self.symbols = self._symbols()
-        self.running = self.grid.warps_per_cta
-        self.warps = [Warp(self, k) for k in range(self.running)]
-
-    def _place(self, cell: int) -> str:
-        return f"Shared memory at {cell * self.shared.granule:#x} in {self.name}"
-
-    def _symbols(self) -> dict[str, int]:
-        launch, program = self.grid.launch, self.grid.program
-        vectors = {
-            "ntid": launch.block,
-            "ctaid": self.index,
-            "nctaid": launch.grid,
-            "clusterid": np.floor_divide(self.index, launch.cluster),
-            "nclusterid": np.floor_divide(launch.grid, launch.cluster),
-            "cluster_ctaid": np.mod(self.index, launch.cluster),
-            "cluster_nctaid": launch.cluster,
-        }
-        size = math.prod(launch.cluster)
-        symbols = {f"%{name}.{axis}": int(v[k]) for name, v in vectors.items() for k, axis in enumerate("xyz")}
-        symbols |= {"%cluster_ctarank": self.rank, "%cluster_nctarank": size, "%is_explicit_cluster": ALL * (size > 1)}
-        symbols |= {"%nsmid": self.grid.options.sm_count, "%dynamic_smem_size": launch.shared_bytes, "WARP_SZ": LANES}
-        symbols["%smid"] = (self.cluster.seat * size + self.rank) % self.grid.options.sm_count
-        for variable in program.entry.variables:
-            if variable.name in program.offsets:
-                rank = self.rank if variable.space == "shared" else 0
-                symbols[variable.name] = rank << RANK_SHIFT | program.offsets[variable.name]
-        return symbols | self.grid.variables
-
-    @functools.cached_property
-    def tmem(self) -> TensorMemory:
-        return TensorMemory(self)
-
-    def peer(self, rank: int) -> "Cta":
-        """The CTA of that rank in this cluster, which must still be there."""
-        ctas = self.cluster.ctas
-        if rank >= len(ctas):
-            raise OutOfBounds(f"An address or mask names CTA rank {rank}, but the cluster has {len(ctas)} CTAs.")
-        ctas[rank].require_running()
-        return ctas[rank]
-
-    def require_running(self) -> None:
-        if not self.running:
-            raise OutOfBounds(
-                f"The shared memory of {self.name} is used after it has exited. A CTA must stay until its peers and "
-                "their copies are done with it: wait for their last arrivals, or end with a cluster barrier."
-            )
-
-    def barrier(self, number: int) -> Barrier:
-        if number not in self.barriers:
-            if number > 15:
-                raise SimulationError(f"There is no barrier {number}; a CTA has barriers 0 to 15.")
-            self.barriers[number] = Barrier(self, f"barrier {number}", lambda: self.running)
-        return self.barriers[number]
-
-    def init_mbarrier(self, offset: int, count: int, event: int) -> None:
-        self.shared.check(offset, offset + 8, True)
-        if offset % 8:
-            raise SimulationError(f"An mbarrier at {offset:#x} is misaligned; it needs a multiple of 8 bytes.")
-        self.shared.data.view(np.uint64)[offset // 8] = _MBARRIER_MARK
-        if offset not in self.mbarriers:
-            self.mbarriers[offset] = MBarrier(self, offset)
-        self.mbarriers[offset].reset(count, event)
-
-    def mbarrier(self, offset: int, clock: Clock) -> MBarrier:
-        """The mbarrier there, for someone who has seen `clock`."""
-        barrier = self.mbarriers.get(offset)
-        advice = "Initialise it first, then synchronise the CTA, or the cluster if peers use it."
-        if not barrier:
-            raise Race(f"The mbarrier at {offset:#x} of {self.name} is used, but has not been initialised. {advice}")
-        if self.shared.data.item(offset + 2) != _MBARRIER_MARK >> 16 & 0xFF:
-            raise SimulationError(f"The {barrier.name} of {self.name} has been invalidated or overwritten with data.")
-        if not is_past(barrier.initialised, clock) and self.grid.options.check_races:
-            raise Race(
-                f"The {barrier.name} of {self.name} is used too early: nothing orders this after its initialisation\n"
-                f"  by {self.actors.describe(barrier.initialised)}\n{advice}"
-            )
-        return barrier
-
-    def occupy(self, unit: str, what: str, now: int, duration: int) -> int:
-        """Books TMA or the tensor cores on the timeline, and returns the nominal time at which the work ends."""
-        start = max(now, self._busy_until[unit])
-        self._busy_until[unit] = start + duration
-        self.grid.record(self, unit, "async", what, start, start + duration)
-        return start + duration
-
-    def retire(self, warp: Warp) -> None:
-        self.grid.record(self, f"warp {warp.index}", "run", "", self.start_time, warp.time)
-        self.running -= 1
-        self.cluster.running -= 1
-        warp.register_limit = 0
-        self.registers_freed.wake()
-        for barrier in (*self.barriers.values(), self.cluster.barrier):
-            barrier.settle()
-        if not self.running and "tmem" in vars(self):
-            self.tmem.check_freed()
-        if not self.cluster.running:
-            self.grid.retire(self.cluster)
-
-
-class Cluster:
-    """CTAs that start together and can reach each other's shared memory."""
-
-    def __init__(self, grid: "Grid", corner: Sequence[int], seat: int, start_time: int) -> None:
-        self.grid, self.seat, self.start_time = grid, seat, start_time
-        shape = grid.launch.cluster
-        self.running = math.prod(shape) * grid.warps_per_cta
-        # Each warp, its queues, and the mbarriers that copies complete on.
-        self.actors = Actors(4 * self.running + 128 * math.prod(shape), grid.program.statements)
-        self.flag_clock = self.actors.clock()  # what has been released through flags in memory
-        indices = [tuple(map(sum, zip(corner, inner, strict=True))) for inner in _coordinates(shape, (1, 1, 1))]
-        self.ctas = [Cta(self, rank, index) for rank, index in enumerate(indices)]
-        self.barrier = Barrier(self.ctas[0], "the cluster barrier", lambda: self.running)
-        self.pairs: dict[int, Barrier] = {}  # where the two CTAs of a pair meet to allocate tensor memory
+    report: Report | None = None
+    keep_going: bool = False  # Findings are then only collected, and one that is fatal ends just its launch.
+    profile: bool = False
+    seeds: int = 1
+    unlisted: str = UNLISTED  # what to say of an address that is in no tensor
 
 
 class Grid:
     """Runs one launch. As many clusters are resident as fit; the next starts when one exits."""
 
+    warp: Warp  # the one that is running
+
     def __init__(
         self, program: "Program", launch: Launch, parameters: bytes, buffers: Iterable[Buffer], options: Options
     ) -> None:
         self.program, self.launch, self.options = program, launch, options
-        _check_launch(program, launch, options)
         self.warps_per_cta = -(-math.prod(launch.block) // LANES)
-        self.registers_per_thread = _SM_REGISTERS // (LANES * self.warps_per_cta) & -8
+        self.registers_per_thread = _SM_REGISTERS // (LANES * max(1, self.warps_per_cta)) & -8
         self.parameters = Memory.poisoned("the kernel's parameters", 0, len(parameters))
         self.parameters.data[: len(parameters)] = np.frombuffer(parameters, np.uint8)
         self._constants = {
@@ -192,25 +64,85 @@ class Grid:
         }
         self.variables = {name: data.ctypes.data for name, data in self._constants.items()}
         own = [(name, at, at + len(self._constants[name])) for name, at in self.variables.items()]
-        self.memory = GlobalMemory([*buffers, *(Buffer(name, at, end, (at, end)) for name, at, end in own)])
+        self.memory = GlobalMemory(
+            [*buffers, *(Buffer(name, at, end, (at, end)) for name, at, end in own)], options.unlisted
+        )
         self.random = random.Random(options.seed)
         self.flags = Signal(self, "a value in memory that nothing changes")
         self.flags.polled = True
         self.progress = self.instructions = 0
-        self.unstarted = deque(_coordinates(launch.grid, launch.cluster))
+        self.unstarted: deque[tuple[int, ...]] = deque()
+        self.counters = launch.counters = Counters(program.statements) if options.profile else None
+        self.names = SharedNames()
+        self.global_order = GlobalOrder(self) if options.check_races else None
+        self.unwritten_reads: dict[int, tuple[str, Site]] = {}  # for each statement, the first place and read
+        self.fills: dict[int, int] = {}  # the byte that a statement finds in what nobody wrote, if not the poison
+        self._report = options.report or Report()
+        self._seen: dict[tuple[object, ...], Finding] = {}
+        self._raised: SimulationError | None = None
+        self._latest: tuple[object, ...] | None = None
         self._clusters: list[Cluster] = []
         self._ready: list[Warp] = []
         self._effects: list[Callable[[], None]] = []
 
     def run(self) -> None:
         try:
+            _check_launch(self.program, self.launch, self.options)
+            self.unstarted.extend(coordinates(self.launch.grid, self.launch.cluster))
             with np.errstate(all="ignore"):  # Lanes that are switched off compute on anything.
                 for seat in range(min(self._resident_clusters(), len(self.unstarted))):
                     self._start(seat, 0)
                 self._run()
+        except SimulationError as error:
+            if error is not self._raised:
+                self._fail(error)
+            if isinstance(error, Unsupported) or not self.options.keep_going:
+                raise
         finally:
             self.launch.instructions = self.instructions
             self._close_timeline()
+
+    def recurs(self, *key: object) -> bool:
+        """Whether a finding of this kind and these statements is known, in which case it is only counted.
+
+        If not, pass it to `found` next.
+        """
+        if key in self._seen:
+            self._seen[key].count += 1
+            return True
+        self._latest = key
+        return False
+
+    def found(self, error: SimulationError) -> None:
+        """Takes a finding after which the kernel could run on."""
+        error.found_at(error.sites[0])
+        finding = Finding.of(error, self.launch.name, self.options.seed >> SEED_SHIFT)
+        suppressed = self._report.is_suppressed(finding)
+        kept = self._keep(finding, suppressed)
+        if self._latest:
+            self._seen[self._latest], self._latest = kept, None
+        if suppressed or self.options.keep_going:
+            return
+        if finding.severity == "error":
+            self.launch.failed, self._raised = True, error
+            raise error
+        if kept is finding:
+            site = error.sites[0]
+            warnings.warn_explicit(str(error), SimulationWarning, site.file or "PTX", site.line or site.ptx_line)
+
+    def _keep(self, finding: Finding, suppressed: bool = False) -> Finding:
+        kept = self._report.add(finding, suppressed)
+        if not suppressed and not any(kept is known for known in self.launch.findings):
+            self.launch.findings.append(kept)
+        return kept
+
+    def _fail(self, error: SimulationError) -> None:
+        """Takes a finding that ends the launch, and which therefore cannot be suppressed."""
+        self.launch.failed = True
+        if isinstance(error, OutOfBounds) and self.unwritten_reads:
+            place, site = next(iter(self.unwritten_reads.values()))
+            error.advice += f"The address may be garbage. {place} was read at {site.location}, but never written."
+        self._keep(Finding.of(error, self.launch.name, self.options.seed >> SEED_SHIFT))
 
     def _resident_clusters(self) -> int:
         shared = self.program.dynamic_start + self.launch.shared_bytes
@@ -226,6 +158,7 @@ class Grid:
 
     def retire(self, cluster: Cluster) -> None:
         self._clusters.remove(cluster)
+        cluster.actors.hints.clear()
         if self.unstarted:
             self._start(cluster.seat, max(warp.time for cta in cluster.ctas for warp in cta.warps))
 
@@ -256,7 +189,7 @@ class Grid:
                 progress = self.progress
                 pollers = [(w, s) for w in self._warps() for s in w.strands if s.asleep_on and s.asleep_on.polled]
                 if not pollers or polls > max(_PATIENCE, 8 * len(pollers)):
-                    raise self._deadlock("No warp can go on.")
+                    raise deadlock("No warp can go on.", self._warps())
                 polls += len(pollers)
                 for warp, strand in pollers:
                     assert strand.asleep_on
@@ -264,30 +197,25 @@ class Grid:
                     warp.wake(strand)
 
     def _turn(self, place: int) -> None:
-        warp = self._ready[place]
+        self.warp = warp = self._ready[place]
         try:
             runs_on = warp.run()
         except SimulationError as error:
-            if not error.where and warp.alive:
-                error.where = f"Found in {warp.name}\n    {self.program.statements[warp.at]}"
+            if warp.alive:
+                error.found_at(warp.site())
             raise
         if not runs_on:
             warp.ready = False
             del self._ready[place]
         if self.instructions > self.options.max_instructions:
-            raise self._deadlock(
+            raise deadlock(
                 f"The kernel is still running after {self.options.max_instructions} instructions. "
-                "If it is only large, raise max_instructions."
+                "If it is only large, raise max_instructions.",
+                self._warps(),
             )
 
     def _warps(self) -> list[Warp]:
         return [warp for cluster in self._clusters for cta in cluster.ctas for warp in cta.warps if warp.alive]
-
-    def _deadlock(self, headline: str) -> Deadlock:
-        waits = tuple(wait for warp in self._warps() for wait in warp.waits())
-        error = Deadlock(f"{headline}\n{_summarise(waits)}")
-        error.waits = waits
-        return error
 
     def _close_timeline(self) -> None:
         """Shows warps that never exited as stuck until a little after everything else."""
@@ -297,12 +225,6 @@ class Grid:
             row = f"warp {warp.index}"
             self.record(warp.cta, row, "run", "", warp.cta.start_time, warp.time)
             self.record(warp.cta, row, "stuck", next(warp.waits()).reason, warp.time, end)
-
-
-def _coordinates(shape: Sequence[int], steps: Sequence[int]) -> list[tuple[int, ...]]:
-    """Every point of a 3D grid, x first."""
-    ranges = [range(0, extent, step) for extent, step in zip(shape, steps, strict=True)]
-    return [point[::-1] for point in itertools.product(*reversed(ranges))]
 
 
 def _check_launch(program: "Program", launch: Launch, options: Options) -> None:
@@ -332,17 +254,3 @@ def _check_launch(program: "Program", launch: Launch, options: Options) -> None:
                 f"Cannot launch a grid of {launch.grid}, in blocks of {launch.block} and clusters of {launch.cluster}: "
                 f"{rule}."
             )
-
-
-def _summarise(waits: Sequence[Wait]) -> str:
-    """One paragraph for the warps of a CTA that wait for the same thing."""
-    groups: dict[tuple[tuple[int, ...], str, str], list[int]] = defaultdict(list)
-    for wait in waits:
-        groups[wait.cta, wait.reason, wait.where].append(wait.warp)
-    lines = [
-        f"  {'warps' if warps[1:] else 'warp'} {', '.join(map(str, warps))} of CTA {cta} "
-        f"{'wait' if warps[1:] else 'waits'} for {reason}\n    {where}"
-        for (cta, reason, where), warps in groups.items()
-    ]
-    more = [f"  ... and {len(lines) - _REPORTED_WAITS} more, all in `.waits`"] * (len(lines) > _REPORTED_WAITS)
-    return "\n".join(lines[:_REPORTED_WAITS] + more)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cutekit.sim._errors import OutOfBounds
-from cutekit.sim._order import History
+from cutekit.sim._history import History
 from cutekit.sim._values import Array
 
 POISON = 0xFF  # NaN in every floating-point format
@@ -16,7 +16,8 @@ SHARED_START = 1024  # The system keeps the first kibibyte of shared memory.
 RANK_SHIFT = 24  # A shared address has its CTA's rank in the cluster above this bit.
 WINDOW_SHIFT = 56  # A generic address has the number of its space above this bit.
 WINDOWS = ("global", "shared::cluster", "local", "param")
-_UNLISTED = "If it is in a tensor that the kernel reaches through a pointer, list that in `tensors=`."
+MAX_FOLLOWED_BYTES = 2**28  # Larger buffers are neither checked for races nor copied for a second run.
+UNLISTED = "If it is in a tensor that the kernel reaches through a pointer, list that in `tensors=`."
 _CELLS = {size: np.dtype(f"V{size}") for size in (1, 2, 4, 8, 16, 32)}
 
 
@@ -26,6 +27,7 @@ class Memory:
     history: History | None = None
     granule = 16
     is_global = False
+    unlisted = ""  # what to say of an address that is far outside
     pitch = 0  # in local memory, from one lane's bytes to the next one's
 
     def __init__(self, name: str, data: Array, start: int, end: int) -> None:
@@ -50,11 +52,26 @@ class Memory:
         start, end = (self.start, self.end) if write else (self.read_start, self.read_end)
         if low < start or high > end:
             side = f"{self.start - low} bytes before" if low < start else f"{high - self.end} bytes past"
-            far = self.is_global and max(start - low, high - end) > end - start
+            far = self.unlisted and max(start - low, high - end) > end - start
             raise OutOfBounds(
                 f"A {'write' if write else 'read'} reaches {side} {self.name}, which has {self.end - self.start} bytes."
-                + f" {_UNLISTED}" * far
+                + f" {self.unlisted}" * bool(far)
             )
+
+
+class _Mapped(Memory):
+    """A buffer in global memory. It keeps what it held before the launch first wrote to it."""
+
+    is_global = True
+    before: bytes | None = None
+
+    def check(self, low: int, high: int, write: bool) -> None:
+        super().check(low, high, write)
+        if write and self.before is None and self.end <= MAX_FOLLOWED_BYTES:
+            self.before = self.contents().tobytes()
+
+    def contents(self) -> Array:
+        return self.data[self.start : self.end]
 
 
 class Buffer(NamedTuple):
@@ -72,7 +89,8 @@ class GlobalMemory:
     Reads may go on to the next multiple of 16 bytes within the allocation, as vector loads of unaligned rows do.
     """
 
-    def __init__(self, buffers: Iterable[Buffer]) -> None:
+    def __init__(self, buffers: Iterable[Buffer], unlisted: str = UNLISTED) -> None:
+        self._unlisted = unlisted
         merged: list[Buffer] = []
         buffers = list(buffers)
         self._allocations = [range(*buffer.allocation) for buffer in buffers]
@@ -85,7 +103,8 @@ class GlobalMemory:
             else:
                 merged.append(buffer)
         self._bases = [buffer.start & -32 for buffer in merged]
-        self._memories = [_map(buffer, base) for buffer, base in zip(merged, self._bases, strict=True)]
+        self._buffers = merged
+        self._memories: dict[int, _Mapped] = {}  # those that the launch has touched
         # An address between two buffers is blamed on the nearer one.
         self._borders = [(low.end + high.start) // 2 for low, high in zip(merged, merged[1:], strict=False)]
 
@@ -95,17 +114,31 @@ class GlobalMemory:
 
     def find(self, address: int) -> tuple[Memory, int]:
         """The memory nearest to `address`, and the address of its offset 0."""
-        if not self._memories:
-            raise OutOfBounds(f"The kernel uses the address {address:#x}, and has no tensor. {_UNLISTED}")
+        if not self._buffers:
+            raise OutOfBounds(f"The kernel uses the address {address:#x}, and has no tensor. {self._unlisted}")
         index = bisect.bisect(self._borders, address)
+        if index not in self._memories:
+            self._memories[index] = _map(self._buffers[index], self._bases[index])
+            self._memories[index].unlisted = self._unlisted
         return self._memories[index], self._bases[index]
 
+    def written(self) -> dict[int, bytes]:
+        """What the buffers that the launch has written hold now."""
+        return {k: m.contents().tobytes() for k, m in self._memories.items() if m.before is not None}
 
-def _map(buffer: Buffer, base: int) -> Memory:
+    def redo(self, written: dict[int, bytes]) -> None:
+        for k, data in written.items():
+            self._memories[k].contents()[:] = np.frombuffer(data, np.uint8)
+
+    def undo(self) -> None:
+        """Puts back what the buffers held before the launch."""
+        self.redo({k: memory.before for k, memory in self._memories.items() if memory.before is not None})
+
+
+def _map(buffer: Buffer, base: int) -> _Mapped:
     size = buffer.end - base
     data = np.asarray(memoryview((ctypes.c_uint8 * (size + -size % 32)).from_address(base)))
-    memory = Memory(buffer.name, data, buffer.start - base, size)
-    memory.is_global = True
+    memory = _Mapped(buffer.name, data, buffer.start - base, size)
     memory.read_start = max(buffer.start & -16, buffer.allocation[0]) - base
     memory.read_end = min(buffer.end + -buffer.end % 16, buffer.allocation[1]) - base
     return memory

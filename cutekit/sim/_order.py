@@ -8,29 +8,44 @@ what TMA and the tensor cores may, which leaves out ordinary stores until a prox
 There is no actor 0. Its place in a clock holds the nominal time that timelines show.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+import bisect
+from collections import defaultdict
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from cutekit.sim._errors import MissingFence, Race, Unsupported
-from cutekit.sim._ptx import Statement
+from cutekit.sim._errors import KINDS, Site, Unsupported
 from cutekit.sim._values import Array
 
+if TYPE_CHECKING:
+    from cutekit.sim._grid import Grid
+
 Clock: TypeAlias = Array
+Cited: TypeAlias = tuple[str, int]  # what an access did, such as "read", and its stamp
+Hint: TypeAlias = Callable[[int], tuple[str, list[Cited]]]
 GENERIC, ASYNC = 0, 1
 _STATEMENT_BITS, _TICK_BITS = 20, 28
-_ACTOR_SHIFT = _STATEMENT_BITS + _TICK_BITS
+ACTOR_SHIFT = _STATEMENT_BITS + _TICK_BITS
 _ANY_STATEMENT = 2**_STATEMENT_BITS - 1
 NEVER = 2**_TICK_BITS - 1  # the tick of a copy that is still in flight
+WARP, COPY = "warp", "copy"  # mechanisms; those of queues are named after their instructions
 
 
 def stamp(actor: int, tick: int, statement: int = _ANY_STATEMENT) -> int:
-    return actor << _ACTOR_SHIFT | tick << _STATEMENT_BITS | statement
+    return actor << ACTOR_SHIFT | tick << _STATEMENT_BITS | statement
+
+
+def tick_of(event: int) -> int:
+    return event >> _STATEMENT_BITS & NEVER
+
+
+def statement_of(event: int) -> int:
+    return event & _ANY_STATEMENT
 
 
 def is_past(event: int, clock: Clock) -> bool:
-    return bool(clock[GENERIC, event >> _ACTOR_SHIFT] >= event)
+    return bool(clock[GENERIC, event >> ACTOR_SHIFT] >= event)
 
 
 def join(clock: Clock, other: Clock) -> None:
@@ -38,96 +53,54 @@ def join(clock: Clock, other: Clock) -> None:
 
 
 class Actors:
-    """The actors of one cluster."""
+    """The actors of one cluster. Each has a name, and a mechanism, which decides how others must wait for it."""
 
-    def __init__(self, capacity: int, statements: Sequence[Statement]) -> None:
+    def __init__(self, capacity: int, grid: "Grid") -> None:
         self._capacity = capacity
-        self._statements = statements
-        self._names = [""]
+        self.grid = grid
+        self._names, self._mechanisms = [""], [""]
+        self.hints: dict[int, Hint] = {}  # what an actor can add to a finding about one of its accesses
+        self.barrier_stamps: dict[int, list[int]] = defaultdict(list)  # of each warp's named and cluster barriers
 
-    def add(self, name: str) -> int:
+    def add(self, name: str, mechanism: str = WARP) -> int:
         if len(self._names) == self._capacity:
             raise Unsupported(f"The simulator follows at most {self._capacity} warps, queues and mbarriers here.")
         self._names.append(name)
+        self._mechanisms.append(mechanism)
         return len(self._names) - 1
 
     def clock(self) -> Clock:
         return np.zeros((2, self._capacity), np.int64)
 
+    def mechanism(self, event: int) -> str:
+        return self._mechanisms[event >> ACTOR_SHIFT]
+
+    def hint(self, event: int) -> tuple[str, list[Cited]]:
+        hint = self.hints.get(event >> ACTOR_SHIFT)
+        return hint(event) if hint else ("", [])
+
+    def passed_barrier(self, event: int, clock: Clock) -> bool:
+        """Whether the warp came to a named or cluster barrier after `event`, and that is in the past."""
+        stamps = self.barrier_stamps[event >> ACTOR_SHIFT]
+        index = bisect.bisect_left(stamps, event >> _STATEMENT_BITS << _STATEMENT_BITS)
+        return index < len(stamps) and is_past(stamps[index], clock)
+
+    def site(self, role: str, event: int) -> Site:
+        return self.grid.program.statements[statement_of(event)].site(role, self._names[event >> ACTOR_SHIFT])
+
     def describe(self, event: int) -> str:
-        return f"{self._names[event >> _ACTOR_SHIFT]}\n    {self._statements[event & _ANY_STATEMENT]}"
+        return f"{self._names[event >> ACTOR_SHIFT]}\n    {self.site('', event).place}"
+
+    def report(self, kind: str, message: str, advice: str, *cited: Cited) -> None:
+        """Reports a finding after which the kernel could run on. Whether it does is for the launch's options."""
+        if not self.grid.recurs(kind, *(statement_of(event) for _, event in cited)):
+            sites = [self.site(*access) for access in cited]
+            self.grid.found(KINDS[kind].error(message, kind=kind, advice=advice, sites=sites))
 
 
-class History:
-    """For each cell of a memory, its last write and each actor's last read.
+def __getattr__(name: str) -> Any:
+    if name != "History":
+        raise AttributeError(name)
+    from cutekit.sim._history import History
 
-    Accesses are given as `rows`, any NumPy index into the memory seen as rows of `width` cells.
-    """
-
-    def __init__(self, cells: int, actors: Actors, place: Callable[[int], str], checking: bool) -> None:
-        self._actors = actors
-        self._place = place
-        self._checking = checking
-        self._writes = np.zeros(cells, np.int64)
-        self._reads: dict[int, Array] = {}
-        self._latest_read: dict[int, int] = {}
-
-    def read(self, rows: Any, width: int, event: int, clock: Clock, proxy: int = GENERIC) -> None:
-        """Records a read, and raises unless the writes that it sees are in the past."""
-        self.check_read(rows, width, clock, proxy)
-        actor = event >> _ACTOR_SHIFT
-        if actor not in self._reads:
-            self._reads[actor] = np.zeros(len(self._writes), np.int64)
-        self._reads[actor].reshape(-1, width)[rows] = self._latest_read[actor] = event
-
-    def check_read(self, rows: Any, width: int, clock: Clock, proxy: int = GENERIC) -> None:
-        if not self._checking or not self._late_write(rows, width, clock[proxy]):
-            return
-        if late := self._late_write(rows, width, clock[GENERIC]):
-            advice = "Wait for the barrier that follows the write, in the right phase and with the full byte count."
-            raise Race(self._report("is read too early: nothing orders this read after the write", *late, advice))
-        late = self._late_write(rows, width, clock[proxy])
-        assert late
-        advice = "Run fence.proxy.async (cute.arch.fence_view_async_shared) after the stores, before the barrier."
-        raise MissingFence(self._report("is read with no proxy fence since the write", *late, advice))
-
-    def write(self, rows: Any, width: int, event: int, clock: Clock) -> None:
-        """Records a write, and raises unless all other accesses are in the past."""
-        self.check_write(rows, width, clock)
-        self.mark(rows, width, event)
-
-    def check_write(self, rows: Any, width: int, clock: Clock) -> None:
-        if not self._checking:
-            return
-        past = clock[GENERIC]
-        for actor, latest in self._latest_read.items():
-            if latest > past[actor]:
-                reads = self._reads[actor].reshape(-1, width)[rows]
-                if reads.max() > past[actor]:
-                    advice = (
-                        "Either that read does not wait for this write, or the buffer is released or refilled "
-                        "before the read is over."
-                    )
-                    late = self._first(rows, width, reads, reads > past[actor])
-                    problem = "is overwritten too early: nothing orders this write after the read"
-                    raise Race(self._report(problem, *late, advice))
-        if earlier := self._late_write(rows, width, past):
-            problem = "is overwritten too early: nothing orders this write after the write"
-            raise Race(self._report(problem, *earlier, "Put a barrier between them, or give each its own buffer."))
-
-    def mark(self, rows: Any, width: int, event: int) -> None:
-        """Records a write without a check."""
-        self._writes.reshape(-1, width)[rows] = event
-
-    def _late_write(self, rows: Any, width: int, past: Array) -> tuple[int, int] | None:
-        table = self._writes.reshape(-1, width)
-        writes = table.take(rows, 0) if type(rows) is np.ndarray else table[rows]
-        late = past.take(writes >> _ACTOR_SHIFT) < writes
-        return self._first(rows, width, writes, late) if np.count_nonzero(late) else None
-
-    def _first(self, rows: Any, width: int, events: Array, late: Array) -> tuple[int, int]:
-        cells = np.arange(len(self._writes)).reshape(-1, width)[rows]
-        return int(cells[late][0]), int(events[late][0])
-
-    def _report(self, problem: str, cell: int, other: int, advice: str) -> str:
-        return f"{self._place(cell)} {problem}\n  by {self._actors.describe(other)}\n{advice}"
+    return History

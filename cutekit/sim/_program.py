@@ -5,9 +5,9 @@ import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from cutekit.sim import _isa  # noqa: F401 (registers the decoders)
-from cutekit.sim._decode import Instruction, Slots, Step
+from cutekit.sim._decode import Instruction, Slots, Step, bit_set
 from cutekit.sim._errors import Unsupported
+from cutekit.sim._isa import tma  # noqa: F401 (registers the decoders)
 from cutekit.sim._memory import SHARED_START
 from cutekit.sim._ptx import Entry, Statement, Variable
 from cutekit.sim._values import ALL, PRED
@@ -27,11 +27,13 @@ class Block:
     reads: int = 0  # before it writes them
     writes: int = 0
     live: int = 0  # the registers whose values matter at its start
+    touches: int = 0  # the registers in `flow`
+    flow: list[tuple[int, list[int], list[int], bool]] = field(default_factory=list)  # index, reads, writes, is a move
     order: int = 0  # Of two groups of lanes, the one at the lower order runs first, and so catches up.
 
     def note(self, reads: Iterable[int], writes: Iterable[int] = ()) -> None:
-        self.reads |= _bit_set(reads) & ~self.writes
-        self.writes |= _bit_set(writes)
+        self.reads |= bit_set(reads) & ~self.writes
+        self.writes |= bit_set(writes)
 
 
 class Program:
@@ -99,6 +101,9 @@ class Program:
         if i.lanes is not None:
             block = _follow(block, Block(index, i.lanes))
         block.note(i.reads, i.writes)
+        if not i.fills_later:
+            block.flow.append((index, i.reads, i.writes, i.name in ("mov", "selp")))
+            block.touches |= bit_set(i.reads + i.writes)
         if inspect.isgeneratorfunction(step):
             block.last_step = index, step
             return _follow(block, Block(index + 1))
@@ -131,13 +136,6 @@ def program_of(entry: Entry) -> Program:
 def _follow(block: Block, after: Block) -> Block:
     block.exits = [after]
     return after
-
-
-def _bit_set(slots: Iterable[int]) -> int:
-    bits = 0
-    for slot in slots:
-        bits |= 1 << slot
-    return bits
 
 
 def _analyse(start: Block) -> None:

@@ -1,13 +1,17 @@
 """Reads PTX text into kernels, variables and statements. It knows the grammar, and no instruction."""
 
 import functools
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from cutekit.sim._errors import Unsupported
+from cutekit.sim._errors import Site, Unsupported
+
+CALLED_FROM = " <- "  # In a `.file`, the lines that called this one follow the path, each after this mark.
+BUFFER = "cutekit.buffer"  # A comment that starts so is read as an instruction, which names a buffer.
 
 
 class Address(NamedTuple):
@@ -45,6 +49,18 @@ class Scope:
             scope = scope.parent
 
 
+class Source(NamedTuple):
+    """The Python behind a statement. `file` is empty if the PTX does not say."""
+
+    file: str = ""
+    line: int = 0
+    callers: tuple[str, ...] = ()
+
+    @property
+    def brief(self) -> str:
+        return f"{Path(self.file).name}:{self.line}"
+
+
 class Statement(NamedTuple):
     guard: str  # such as "!%p1", or empty
     opcode: str
@@ -52,11 +68,14 @@ class Statement(NamedTuple):
     scope: Scope
     text: str
     line: int
-    source: str  # "file.py:12", if the PTX has line information
+    source: Source
+
+    def site(self, role: str, actor: str) -> Site:
+        text = re.sub(r"\{([^,}]+),[^}]{40,},([^,}]+)\}", r"{\1, ...,\2}", " ".join(self.text.split()))
+        return Site(role, actor, *self.source, self.line, text)
 
     def __str__(self) -> str:
-        text = re.sub(r"\{([^,}]+),[^}]{40,},([^,}]+)\}", r"{\1, ...,\2}", " ".join(self.text.split()))
-        return f"{self.source + ', ' if self.source else ''}PTX line {self.line}: {text}"
+        return self.site("", "").place
 
 
 @dataclass(eq=False)
@@ -71,6 +90,9 @@ class Entry:
 
 
 _COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.S)
+_ASSEMBLY = re.compile(r"// begin inline asm.*?// end inline asm", re.S)
+_LOC = re.compile(r"\.loc\s[^\n]*")
+_NAMING = re.compile(rf"// ({BUFFER} [^\n]*)")
 _FILE = re.compile(r'\.file\s+(\d+)\s+"([^"]*)"')
 _ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*(?:\(([^)]*)\))?([^{]*)\{")
 _ITEM = re.compile(r"\s*(?:([{}])|([\w$]+)\s*:(?!:)|\.loc\s+(\d+)\s+(\d+)[^\n]*|([^;]*);)")
@@ -87,9 +109,11 @@ _GLOBAL = re.compile(r"^(?:\.(?:extern|visible|weak)\s+)?(\.(?:shared|global|con
 @functools.lru_cache(maxsize=32)
 def parse(ptx: str) -> dict[str, Entry]:
     """The kernels in a module, by name."""
+    # The compiler counts each line of inline assembly as one more line of Python, which it is not.
+    ptx = _NAMING.sub(r"\1;", _ASSEMBLY.sub(lambda found: _LOC.sub("", found[0]), ptx))
     ptx = _COMMENT.sub(lambda found: found[1] or "\n" * found[0].count("\n"), ptx)
     # The DSL credits its own libraries' code to whoever called the compiler, which would mislead if that is us.
-    files = {number: path for number, path in _FILE.findall(ptx) if Path(path).parent != Path(__file__).parent}
+    files = {number: _paths(text) for number, text in _FILE.findall(ptx) if Path(text).parent != Path(__file__).parent}
     outer = [_variable(text) for text in _GLOBAL.findall(ptx)]
     entries = {}
     for found in _ENTRY.finditer(ptx):
@@ -103,9 +127,14 @@ def parse(ptx: str) -> dict[str, Entry]:
     return entries
 
 
-def _read_body(entry: Entry, ptx: str, at: int, files: dict[str, str]) -> None:
+def _paths(text: str) -> list[str]:
+    """The path in a `.file`, then its callers. Bytes outside ASCII are written as octal escapes."""
+    return os.fsdecode(text.encode().decode("unicode_escape").encode("latin-1")).split(CALLED_FROM)
+
+
+def _read_body(entry: Entry, ptx: str, at: int, files: dict[str, list[str]]) -> None:
     scope: Scope | None = Scope()
-    line, counted, source, label = 1, 0, "", ""
+    line, counted, source, label = 1, 0, Source(), ""
     while scope:
         item = _ITEM.match(ptx, at)
         if not item:
@@ -118,7 +147,8 @@ def _read_body(entry: Entry, ptx: str, at: int, files: dict[str, str]) -> None:
             label = name
             scope.labels[name] = len(entry.statements)
         elif file:
-            source = f"{files[file]}:{file_line}" if file in files else ""
+            path, *callers = files.get(file, [""])
+            source = Source(path, int(file_line), tuple(callers)) if path and int(file_line) else Source()
         elif text.startswith(".branchtargets"):
             entry.branch_targets[label] = text.replace(",", " ").split()[1:]
         elif text.startswith("."):

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from cutekit.sim._errors import SimulationError
-from cutekit.sim._order import Clock, join, stamp
+from cutekit.sim._order import COPY, Clock, join, stamp
 
 if TYPE_CHECKING:
-    from cutekit.sim._grid import Cta, Grid
+    from cutekit.sim._cta import Cta
+    from cutekit.sim._grid import Grid
     from cutekit.sim._warp import Strand, Warp
 
 _MAX_COUNT = 2**20 - 1
@@ -40,11 +41,12 @@ class MBarrier(Signal):
 
     polled = True
 
-    def __init__(self, cta: "Cta", offset: int) -> None:
+    def __init__(self, cta: "Cta", name: str) -> None:
         super().__init__(cta.grid)
-        self.name = f"mbarrier {offset:#x}"
+        self.name = name
         self.cta = cta
         self.ticks = 0
+        self.expecting = 0  # the stamp of the last statement that gave it bytes to expect
         self._actor = 0
         self._arriving = cta.actors.clock()
         self.clock = cta.actors.clock()  # as of the last completed phase
@@ -58,7 +60,8 @@ class MBarrier(Signal):
 
     @property
     def actor(self) -> int:
-        self._actor = self._actor or self.cta.actors.add(f"a copy that completes on {self.name} of {self.cta.name}")
+        if not self._actor:
+            self._actor = self.cta.actors.add(f"a copy that completes on {self.name} of {self.cta.name}", COPY)
         return self._actor
 
     def arrive(self, count: int, clock: Clock) -> None:
@@ -69,6 +72,10 @@ class MBarrier(Signal):
             )
         self.pending -= count
         self._advance(clock)
+
+    def expect(self, size: int, event: int) -> None:
+        self.expected += size
+        self.expecting = event
 
     def land(self, size: int, clock: Clock) -> None:
         self.landed += size
@@ -151,9 +158,9 @@ class Barrier(Signal):
 class Queue:
     """Asynchronous operations that take effect in order, as late as the scheduler likes. It ticks once for each."""
 
-    def __init__(self, cta: "Cta", name: str) -> None:
+    def __init__(self, cta: "Cta", name: str, mechanism: str) -> None:
         self._grid = cta.grid
-        self.actor = cta.actors.add(name)
+        self.actor = cta.actors.add(name, mechanism)
         self.ends = [0]  # for each tick, the nominal time by which it is over
         self._groups: list[int] = []  # the tick at each commit
         self._effects: deque[tuple[int, Callable[[], None]]] = deque()

@@ -9,14 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cutekit.sim._errors import SimulationError, Unsupported, Wait
+from cutekit.sim._errors import SimulationError, Site, Unsupported, Wait
+from cutekit.sim._lane_order import LaneOrder
 from cutekit.sim._memory import POISON, Memory
-from cutekit.sim._order import ASYNC, GENERIC, Clock, join, stamp
+from cutekit.sim._order import ASYNC, GENERIC, Cited, Clock, join, stamp
 from cutekit.sim._sync import Queue, Round, Signal
+from cutekit.sim._unfilled import Unfilled
 from cutekit.sim._values import ALL, LANE_IDS, LANES, Value, collapse, lanes_with, members, select
 
 if TYPE_CHECKING:
-    from cutekit.sim._grid import Cta
+    from cutekit.sim._bulk import BulkQueue
+    from cutekit.sim._cta import Cta
     from cutekit.sim._program import Block
 
 
@@ -54,6 +57,9 @@ class Warp:
         self.cluster_round: Round | None = None
         self.register_limit = self.grid.registers_per_thread
         self.queues: dict[str, Queue] = {}
+        self.bulk_queues: list[BulkQueue] = []
+        self.lane_order = LaneOrder(self)
+        self.unfilled = Unfilled()
 
     @functools.cached_property
     def local(self) -> Memory:
@@ -66,7 +72,7 @@ class Warp:
 
     def queue(self, kind: str) -> Queue:
         if kind not in self.queues:
-            self.queues[kind] = Queue(self.cta, f"a {kind} of {self.name}")
+            self.queues[kind] = Queue(self.cta, f"a {kind} of {self.name}", kind)
         return self.queues[kind]
 
     def _symbol(self, name: str) -> Value:
@@ -124,6 +130,13 @@ class Warp:
     def stamp(self) -> int:
         return stamp(self.actor, self._ticks, self.at)
 
+    def site(self) -> Site:
+        return self.grid.program.statements[self.at].site("run", self.name)
+
+    def report(self, kind: str, message: str, advice: str, *others: Cited) -> None:
+        """Reports a finding in the running statement, after which the kernel could run on. `kind` is in `KINDS`."""
+        self.cta.actors.report(kind, message, advice, ("run", self.stamp()), *others)
+
     def _tick(self) -> None:
         self._ticks += 1
         self.clock[GENERIC, self.actor] = stamp(self.actor, self._ticks)
@@ -137,9 +150,13 @@ class Warp:
 
     def acquire(self, clock: Clock, what: str) -> None:
         join(self.clock, clock)
+        if not self.lane_order.is_empty:
+            self.lane_order.meet()
         now = self.clock.item(0)
         if now > self.time:
             self.grid.record(self.cta, f"warp {self.index}", "wait", what, self.time, now)
+            if self.grid.counters:
+                self.grid.counters.wait(self, what, now - self.time)
             self.time = now
 
     def fence_proxy(self) -> None:
@@ -154,7 +171,7 @@ class Warp:
             try:
                 effect()
             except SimulationError as error:
-                error.where = f"Found as an asynchronous operation of {self.name} completed\n    {statement}"
+                error.found_at(statement.site("issued", self.name))
                 raise
 
         return land
@@ -189,8 +206,14 @@ class Warp:
         block = strand.block
         self.mask = mask = strand.mask
         if not strand.suspended:
+            if block.lanes is not None and not self.lane_order.is_empty:
+                self.lane_order.meet()
             for self.at, step in block.steps:  # noqa: B020 (steps and error reports read `at`)
                 step(self)
+            if self.unfilled.bits and self.unfilled.bits & block.touches:
+                self.unfilled.check(self, block)
+            if self.grid.counters:
+                self.grid.counters.blocks[self.index][block] += 1
             self.time += len(block.steps) + 1
             self.grid.instructions += len(block.steps) + 1
         if block.last_step:
@@ -275,7 +298,8 @@ class Warp:
                 fields = {"reason": f"its lanes {absent:#010x}, which took another branch"}
             statements = self.grid.program.statements
             index = block.last_step[0] if block.last_step and strand.asleep_on else block.first
-            yield Wait(self.cta.index, self.index, str(statements[min(index, len(statements) - 1)]), **fields)
+            site = statements[min(index, len(statements) - 1)].site("awaited", self.name)
+            yield Wait(self.cta.index, self.index, site.place, **fields, site=site)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -4,6 +4,7 @@ from . import atoms
 from ._banks import BankConflicts, bank_conflicts, suggest_swizzle
 from ._draw import draw, draw_banks, draw_tiling, draw_tv
 from ._picture import Picture
+from ._wavefronts import wavefronts
 
 __all__ = [
     "BankConflicts",
@@ -15,4 +16,5 @@ __all__ = [
     "draw_tiling",
     "draw_tv",
     "suggest_swizzle",
+    "wavefronts",
 ]

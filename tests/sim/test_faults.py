@@ -21,13 +21,14 @@ EXPECT = "mbarrier.arrive.expect_tx.shared.b64 _, [%r2], 128;"
 READ = "mad.lo.u32 %r6, %r9, 4, %r3; ld.shared.f32 %r7, [%r6+1024];"
 RELEASE = "mbarrier.arrive.shared.b64 _, [%r2+16];"
 FENCE = "fence.proxy.async.shared::cta;"
+FENCE_LOADS = "fence.proxy.async;"
 AWAIT_STORE = "cp.async.bulk.wait_group.read 0;"
 PRODUCER = f"""mov.u32 %r0, 0; LOAD: {STAGE} {AWAIT_EMPTY} {EXPECT}
 cp.async.bulk.tensor.2d.shared::cluster.global.{COMPLETE} [%r3+1024], [%a, {{0, %r0}}], [%r2];
 add.u32 %r0, %r0, 1; setp.lt.u32 %p0, %r0, 6; @%p0 bra LOAD;"""
 STORE = f"""cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%b, {{0, %r0}}], [%s+2048];
 cp.async.bulk.commit_group; {AWAIT_STORE}"""
-CONSUMER = f"""mov.u32 %r0, 0; mov.u32 %r9, %laneid; USE: {STAGE} {AWAIT_FULL} {READ} {RELEASE}
+CONSUMER = f"""mov.u32 %r0, 0; mov.u32 %r9, %laneid; USE: {STAGE} {AWAIT_FULL} {READ} {FENCE_LOADS} {RELEASE}
 add.f32 %r7, %r7, %r7; mad.lo.u32 %r8, %r9, 4, %s; st.shared.f32 [%r8+2048], %r7; {FENCE} bar.warp.sync -1;
 {when("eq %r9, 0", STORE)} bar.warp.sync -1; add.u32 %r0, %r0, 1; setp.lt.u32 %p0, %r0, 6; @%p0 bra USE;"""
 INIT = "".join(f"mbarrier.init.shared.b64 [%s+{8 * k}], {count};" for k, count in enumerate((1, 1, 32, 32)))
@@ -59,7 +60,7 @@ def test_the_ring_is_right_as_it_stands(seed):
         ),
         pytest.param(AWAIT_FULL, "", sim.SimulationError, "too early|too many|No warp", id="no wait for full"),
         pytest.param(AWAIT_FULL, wait("%r2", 0), sim.SimulationError, "too early|No warp", id="phase never flips"),
-        pytest.param(f"{READ} {RELEASE}", RELEASE + READ, sim.Race, "too early", id="released before it is read"),
+        pytest.param(f"{READ} {FENCE_LOADS} {RELEASE}", RELEASE + READ, sim.Race, "too early", id="released before it is read"),
         pytest.param(FENCE, "", sim.MissingFence, r"0x[0-9a-f]+ .* no proxy fence(?s:.*)st.shared", id="no fence"),
         pytest.param(AWAIT_STORE, "", sim.Race, "overwritten too early(?s:.*)a bulk store", id="no wait for the store"),
         pytest.param("bar.sync 0;", "", sim.Race, "initialis", id="no barrier after init"),

@@ -1,7 +1,9 @@
 """Bank conflicts, against known cases and a word-by-word count."""
 
+import json
 import random
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -58,8 +60,34 @@ def test_counts_equal_a_word_by_word_model():
             for byte in range(offset * size, (offset + 1) * size):
                 phases[value // length, thread // min(32, 128 // (size * length))][byte // 4 % 32].add(byte // 4)
         passes = [max(map(len, banks.values())) for banks in phases.values()]
-        found = views.bank_conflicts(a, dtype=8 * size, access_bytes=size * length)
+        found = views.bank_conflicts(a, dtype=8 * size, access_bytes=size * length, op="store")
         assert (found.ways, found.wavefronts, found.ideal_wavefronts) == (max(passes), sum(passes), len(passes))
+
+
+def test_wavefronts_equal_nsight_computes():
+    cases = [
+        json.loads(line) for line in (Path(__file__).parents[1] / "data/wavefronts.jsonl").read_text().splitlines()
+    ]
+    assert len(cases) == 300
+    assert [views.wavefronts(c["addresses"], c["access_bytes"], c["op"]) for c in cases] == [
+        c["wavefronts"] for c in cases
+    ]
+
+
+@pytest.mark.parametrize("op", ["load", "store"])
+def test_layouts_meet_the_same_model(op):
+    rng = random.Random(1)
+    for _ in range(100):
+        size = rng.choice([2, 4, 8, 16])
+        a = L.Layout((2,) * 5, tuple(size // 2 * rng.choice([0, 0, 1, 2, 4, 8, 16, 33]) for _ in range(5)))
+        found = views.bank_conflicts(L.Layout((a.shape,), (a.stride,)), dtype="float16", access_bytes=size, op=op)
+        assert found.wavefronts == views.wavefronts([2 * a(lane) for lane in range(32)], size, op)
+
+
+def test_neighbours_that_share_an_address_halve_a_wide_loads_phases():
+    pairs = [lane // 2 * 16 for lane in range(32)]
+    assert [views.wavefronts(pairs, 16, op) for op in ("load", "store", "ldmatrix")] == [2, 4, 4]
+    assert views.wavefronts(np.array(pairs), 16) == 2
 
 
 def test_a_conflict_names_its_threads():
@@ -102,6 +130,13 @@ def test_types_by_any_name():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
+        (lambda: views.wavefronts(range(31), 1), "32 lanes, and these are 31"),
+        (lambda: views.wavefronts(range(10**12), 1), "32 lanes, and these are more"),
+        (lambda: views.wavefronts(range(32), 4), "lane 1 has the address 1"),
+        (lambda: views.wavefronts([-4] * 32, 4), "lane 0 has the address -4"),
+        (lambda: views.wavefronts([0] * 32, 3), "1, 2, 4, 8 or 16"),
+        (lambda: views.wavefronts([0] * 32, 4, "ldmatrix"), "16 bytes, not of 4"),
+        (lambda: views.wavefronts([0] * 32, 4, "read"), "'load', 'store'"),
         (lambda: views.bank_conflicts("32:1"), "dtype"),
         (lambda: views.bank_conflicts("32:1", dtype="flaot16"), "not an element type"),
         (lambda: views.bank_conflicts("32:1", dtype="float4"), "ambiguous"),

@@ -6,13 +6,14 @@ import numpy as np
 
 from cutekit.sim import _floats
 from cutekit.sim._decode import Instruction, Step, Waiting, instruction
+from cutekit.sim._global_order import ATOMIC
 from cutekit.sim._isa import places
 from cutekit.sim._isa.elementwise import compute, test
 from cutekit.sim._isa.lanes import REDUCTIONS
 from cutekit.sim._memory import RANK_SHIFT, WINDOW_SHIFT, WINDOWS
 from cutekit.sim._order import join
-from cutekit.sim._ptx import Address
-from cutekit.sim._values import ALL, LANES, U32, U64, UNSIGNED, Array, Type, members, stack
+from cutekit.sim._ptx import BUFFER, Address
+from cutekit.sim._values import ALL, LANES, U32, U64, UNSIGNED, Array, Type, Value, members, stack
 from cutekit.sim._warp import Warp
 
 SCOPES = ("cta", "cluster", "gpu", "sys")
@@ -71,12 +72,16 @@ def _load(i: Instruction) -> Step:
         for place in found:
             places.note_read(w, place, size)
         unpack(w, places.gather(found, size))
+        if w.grid.counters:
+            w.grid.counters.access(w, found, size, "load")
 
     def poll(w: Warp) -> Waiting:
         found = locate(w)
         items = places.gather(found, size)
         unpack(w, items)
-        w.acquire(w.cta.cluster.flag_clock, "a flag")
+        _acquire(w, found, size)
+        if w.grid.counters:
+            w.grid.counters.access(w, found, size, "load")
         if w.polls_again((np.asarray(found[0].rows).tobytes(), items.tobytes())):
             yield w.grid.flags
 
@@ -85,6 +90,7 @@ def _load(i: Instruction) -> Step:
 
 @instruction("st")
 def _store(i: Instruction) -> Step:
+    releases = releases_to_gpu(i)
     i.ignore(*_HINTS, *SCOPES)
     strong, space, (kind, size) = i.take("volatile", *ORDERS), i.space(), element(i)
     if space == "param" and (name := _call_parameter(i, 0)):
@@ -92,11 +98,13 @@ def _store(i: Instruction) -> Step:
     locate, pack = places.accessor(i, 0, space, size, True), packer(i, 1, kind)
 
     def step(w: Warp) -> None:
-        items = pack(w)
-        for place in locate(w):
+        items, found = pack(w), locate(w)
+        for place in found:
             places.write(w, place, items if place.mask == ALL else items.take(members(place.mask)), not strong)
         if strong:
-            _publish(w)
+            _publish(w, found, size, releases, True)
+        if w.grid.counters:
+            w.grid.counters.access(w, found, size, "store")
 
     return step
 
@@ -105,9 +113,38 @@ def _copy(d: int, a: int) -> Step:
     return lambda w: w.regs.__setitem__(d, w.regs[a])
 
 
-def _publish(w: Warp) -> None:
-    join(w.cta.cluster.flag_clock, w.release())
+def releases_to_gpu(i: Instruction) -> bool:
+    """Whether an access makes all that came before it visible to other CTAs."""
+    return not {"release", "acq_rel"}.isdisjoint(i.qualifiers) and {"cta", "cluster"}.isdisjoint(i.qualifiers)
+
+
+def _offsets(rows: Value, size: int) -> list[int]:
+    """The words of a flag. Accesses of different sizes meet at them."""
+    firsts = {rows * size} if type(rows) is int else set((rows * size).tolist())
+    return [offset & -4 for first in firsts for offset in range(first, first + size, 4)]
+
+
+def _publish(w: Warp, found: list[places.Place], size: int, releases: bool, is_flag: bool) -> None:
+    """For a strong write that has been made."""
+    event, actors = w.stamp(), w.cta.actors
+    clock = w.release()
+    join(w.cta.cluster.flag_clock, clock)
+    if order := w.grid.global_order:
+        if releases:
+            order.fence(actors, clock)
+        for memory, rows, _ in found:
+            if memory.is_global:
+                order.access(ATOMIC, memory, rows, size, actors, event, w.clock)
+                if is_flag:
+                    order.release(memory, _offsets(rows, size), actors, clock)
     w.grid.flags.wake()
+
+
+def _acquire(w: Warp, found: list[places.Place], size: int) -> None:
+    w.acquire(w.cta.cluster.flag_clock, "a flag")
+    for memory, rows, _ in found:
+        if memory.is_global and (order := w.grid.global_order):
+            order.acquire(memory, _offsets(rows, size), w.cta.actors, w.stamp())
 
 
 def updater(name: str, kind: Type) -> Update:
@@ -136,6 +173,7 @@ OPERATIONS = (*REDUCTIONS, "exch", "cas", "inc", "dec")
 
 @instruction("atom", "red")
 def _atomic(i: Instruction) -> Step:
+    releases = releases_to_gpu(i)
     i.ignore("noftz", "L2::", *SCOPES, *ORDERS)
     space, name, (kind, size) = i.space(), i.need(*OPERATIONS), element(i)
     first = int(i.name == "atom")
@@ -145,10 +183,10 @@ def _atomic(i: Instruction) -> Step:
 
     def step(w: Warp) -> Waiting:
         values = [pack(w) for pack in operands]
-        old, changed = np.zeros_like(values[0]), False
-        for memory, rows, mask in locate(w):
+        old, changed, found = np.zeros_like(values[0]), False, locate(w)
+        for memory, rows, mask in found:
             if memory.history:
-                memory.history.check_write(rows, size // memory.granule, w.clock)
+                memory.history.check_update(rows, size // memory.granule, w.clock)
             cells, lanes = memory.cells(size), members(mask)
             rows = np.broadcast_to(rows, lanes.shape)
             # Lanes with the same address take turns.
@@ -156,11 +194,15 @@ def _atomic(i: Instruction) -> Step:
                 old[lanes[turn]] = before = cells[rows[turn]]
                 cells[rows[turn]] = after = update(before, *(value[lanes[turn]] for value in values))
                 changed |= before.tobytes() != after.tobytes()
+            if changed and memory.history:
+                memory.history.mark_update(rows, size // memory.granule, w.stamp())
+        if w.grid.counters:
+            w.grid.counters.access(w, found, size, "atomic")
         if unpack:
             unpack(w, old)
-            w.acquire(w.cta.cluster.flag_clock, "a flag")
+            _acquire(w, found, size)
         if changed:
-            _publish(w)
+            _publish(w, found, size, releases, not kind.is_float)
         elif unpack and w.polls_again((rows.tobytes(), old.tobytes())):
             yield w.grid.flags
 
@@ -193,7 +235,10 @@ def _load_matrices(i: Instruction) -> Step:
 
     def step(w: Warp) -> None:
         place = locate(w)
-        places.note_read(w, place, 16)
+        if place.memory.history:
+            place.memory.history.read(place.rows, 16 // place.memory.granule, w.stamp(), w.clock)
+        if w.grid.counters:
+            w.grid.counters.access(w, [place], 16, "ldmatrix")
         rows = place.memory.cells(16).take(place.rows)
         fragments = (_transposed(rows) if transposes else rows).view(np.uint32).reshape(-1, LANES)
         for d, fragment in zip(targets, fragments, strict=True):
@@ -208,9 +253,18 @@ def _store_matrices(i: Instruction) -> Step:
 
     def step(w: Warp) -> None:
         fragments = stack([w.regs[a] for a in sources], U32.dtype).ravel()
-        places.write(w, locate(w), (_transposed(fragments) if transposes else fragments).view("V16"))
+        place = locate(w)
+        places.write(w, place, (_transposed(fragments) if transposes else fragments).view("V16"), together=True)
+        if w.grid.counters:
+            w.grid.counters.access(w, [place], 16, "stmatrix")
 
     return step
+
+
+@instruction(BUFFER)
+def _name_buffer(i: Instruction) -> Step:
+    base, offset, size, (name,) = i.source(0), i.constant(1), i.constant(2), i.names(3)
+    return lambda w: w.grid.names.add(w.one(w.regs[base]) % 2**RANK_SHIFT + offset, size, name, i.statement.source)
 
 
 def _window(space: str) -> int:

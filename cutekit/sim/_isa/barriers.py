@@ -4,6 +4,7 @@ from cutekit.sim._decode import Instruction, Step, Waiting, instruction
 from cutekit.sim._errors import SimulationError
 from cutekit.sim._isa import places
 from cutekit.sim._isa.access import ORDERS, SCOPES
+from cutekit.sim._order import Clock
 from cutekit.sim._sync import Barrier, Round
 from cutekit.sim._values import ALL, LANES, U64, lanes_with
 from cutekit.sim._warp import Warp
@@ -13,6 +14,12 @@ def await_round(w: Warp, barrier: Barrier, joined: Round) -> Waiting:
     while not joined.done:
         yield barrier
     w.acquire(joined.clock, barrier.name)
+
+
+def _at_barrier(w: Warp) -> Clock:
+    """A barrier, unlike an mbarrier, waits for the warp's loads."""
+    w.cta.actors.barrier_stamps[w.actor].append(w.stamp())
+    return w.release()
 
 
 @instruction("bar", "barrier")
@@ -31,7 +38,7 @@ def _named_barrier(i: Instruction) -> Step:
         threads = w.same(w.regs[size[0]]) if size else 0
         if threads % LANES:
             raise SimulationError(f"{barrier.name} is asked to count {threads} threads; that must be a multiple of 32.")
-        joined = barrier.arrive(w.release(), threads // LANES or None)
+        joined = barrier.arrive(_at_barrier(w), threads // LANES or None)
         if votes:
             joined.votes += ((w.regs[p] ^ flip) & w.mask).bit_count()
             joined.voters += w.mask.bit_count()
@@ -52,7 +59,7 @@ def _cluster_arrive(i: Instruction) -> Step:
     def step(w: Warp) -> None:
         if w.cluster_round and not w.cluster_round.done:
             raise SimulationError("A warp arrives at the cluster barrier twice with no barrier.cluster.wait between.")
-        w.cluster_round = w.cta.cluster.barrier.arrive(w.release())
+        w.cluster_round = w.cta.cluster.barrier.arrive(_at_barrier(w))
 
     return step
 
@@ -108,7 +115,8 @@ def _count_bytes(i: Instruction) -> Step:
     def step(w: Warp) -> None:
         for (at, count), lanes in w.distinct(address(w), w.regs[size]):
             barrier = places.mbarrier(w, space, at)
-            barrier.expected += count * lanes * expects
+            if expects:
+                barrier.expect(count * lanes, w.stamp())
             barrier.land(0 if expects else count * lanes, w.release())
 
     return step
@@ -128,7 +136,8 @@ def _arrive(i: Instruction) -> Step:
             barrier = places.mbarrier(w, space, at)
             w.regs[state] = barrier.phase
             arrivals = lanes if expects else lanes * count
-            barrier.expected += lanes * count if expects else 0
+            if expects:
+                barrier.expect(lanes * count, w.stamp())
             barrier.count -= arrivals * drops
             barrier.arrive(arrivals, clock)
 
@@ -166,6 +175,12 @@ def _proxy_fence(i: Instruction) -> Step:
 
 @instruction("fence", "membar")
 def _fence(i: Instruction) -> Step:
-    """Ordinary accesses take effect at once here, so these have nothing to wait for."""
+    """Ordinary accesses take effect at once here, so these only say which writes a later flag releases."""
+    to_gpu = not {"gpu", "sys", "gl"}.isdisjoint(i.qualifiers) and {"proxy", "acquire"}.isdisjoint(i.qualifiers)
     i.ignore("sc", "gl", "proxy", "alias", "tensormap::", "mbarrier_init", "sync_restrict::", *ORDERS, *SCOPES)
-    return lambda w: None
+
+    def step(w: Warp) -> None:
+        if to_gpu and (order := w.grid.global_order):
+            order.fence(w.cta.actors, w.release())
+
+    return step

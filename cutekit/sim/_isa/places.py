@@ -5,13 +5,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cutekit.sim._cta import Cta
 from cutekit.sim._decode import Instruction
-from cutekit.sim._errors import OutOfBounds, Race, SimulationError
-from cutekit.sim._grid import Cta
+from cutekit.sim._errors import OutOfBounds, SimulationError
+from cutekit.sim._global_order import READ, WRITE
 from cutekit.sim._memory import RANK_SHIFT, WINDOW_SHIFT, WINDOWS, Memory
+from cutekit.sim._order import statement_of
 from cutekit.sim._sync import MBarrier
 from cutekit.sim._values import ALL, LANES, Array, Value, mask_of, members
 from cutekit.sim._warp import Warp
+from cutekit.tensormap._formats import SWIZZLES
+from cutekit.tensormap._transfer import CHUNK
+
+_SWIZZLE_CODES = {swizzle: code << 32 for code, swizzle in enumerate(SWIZZLES, 1)}
 
 
 class Place(NamedTuple):
@@ -95,29 +101,91 @@ def _check_alignment(address: int, alignment: int) -> None:
 
 
 def note_read(w: Warp, place: Place, size: int) -> None:
-    if history := place.memory.history:
-        history.read(place.rows, size // place.memory.granule, w.stamp(), w.clock)
+    memory, rows, mask = place
+    if history := memory.history:
+        history.read(rows, size // memory.granule, w.stamp(), w.clock)
+        if memory is w.cta.shared and w.grid.options.check_races:
+            w.lane_order.read(rows, size // memory.granule, mask)
+    else:
+        note_global_read(w, memory, rows, size)
 
 
-def write(w: Warp, place: Place, items: Array, checked: bool = True) -> None:
-    """Stores one item for each of the place's rows."""
-    memory, rows, _ = place
+def note_global_read(w: Warp, memory: Memory, rows: Any, size: int) -> None:
+    if memory.is_global and (order := w.grid.global_order):
+        order.access(READ, memory, rows, size, w.cta.actors, w.stamp(), w.clock)
+
+
+def write(w: Warp, place: Place, items: Array, checked: bool = True, together: bool = False) -> None:
+    """Stores one item for each of the place's rows. `together` says that the warp does so as a whole."""
+    memory, rows, mask = place
     cells = memory.cells(items.itemsize)
     items = items.view(cells.dtype)
-    if type(rows) is int:
-        items = items[-1]
-    if memory.history and checked:
-        width = cells.itemsize // memory.granule
-        try:
-            memory.history.write(rows, width, w.stamp(), w.clock)
-        except Race:
-            # Warps that store the same value do no harm, and whoever reads it may have either of them to thank.
-            changed = np.atleast_1d(rows)[np.atleast_1d(cells[rows] != items)]
-            memory.history.mark(np.setdiff1d(rows, changed), width, 0)
-            if len(changed):
-                memory.history.write(changed, width, w.stamp(), w.clock)
-    cells[rows] = items
+    checked = checked and w.grid.options.check_races
+    last = items[-1] if type(rows) is int else items
+    if not checked:
+        if memory.history:
+            memory.history.define(rows, cells.itemsize // memory.granule)
+    elif memory.history:
+        _note_shared_write(w, place, cells, last, together)
+    elif memory.is_global and (order := w.grid.global_order):
+        order.access(WRITE, memory, rows, cells.itemsize, w.cta.actors, w.stamp(), w.clock, lambda: cells[rows] != last)
+    cells[rows] = last
     w.grid.progress += 1
+    if checked and mask & mask - 1:
+        stored = last.tobytes() * len(items) if type(rows) is int else cells.take(rows).tobytes()
+        if stored != items.tobytes():
+            _report_collision(w, place, cells, items)
+
+
+def _note_shared_write(w: Warp, place: Place, cells: Array, items: Any, together: bool) -> None:
+    memory, rows, mask = place
+    history, width = memory.history, cells.itemsize // memory.granule
+    assert history
+    if memory is w.cta.shared and not together:
+        w.lane_order.write(rows, width, mask, cells.take(rows), items)
+    if history.is_free(rows, width, w.clock):
+        history.mark(rows, width, w.stamp())
+        return
+    # Warps that store the same value do no harm, and whoever reads it may have either of them to thank.
+    changed = np.atleast_1d(rows)[np.atleast_1d(cells[rows] != items)]
+    history.mark(np.setdiff1d(rows, changed), width, 0)
+    if len(changed):
+        history.write(changed, width, w.stamp(), w.clock)
+
+
+def _report_collision(w: Warp, place: Place, cells: Array, items: Array) -> None:
+    memory, rows, mask = place
+    rows, lanes = np.broadcast_to(rows, len(items)), members(mask)
+    loser = int(np.argmax(cells.take(rows) != items))
+    winner, offset = np.flatnonzero(rows == rows[loser])[-1], int(rows[loser]) * cells.itemsize
+    where = f"Byte {offset - memory.start} of {memory.name}" if memory.is_global else w.cta.place(offset)
+    message = f"{where} gets different values from lanes {lanes[loser]} and {lanes[winner]}; either may be kept."
+    w.cta.actors.report("lane-race", message, "Store from one lane, or use an atomic.", ("written", w.stamp()))
+
+
+def note_swizzle(w: Warp, cta: Cta, chunks: Array, swizzle: tuple[int, str]) -> None:
+    """Notes that the running TMA instruction writes those chunks with that swizzle, a key of `SWIZZLES`."""
+    cta.swizzles[chunks] = _SWIZZLE_CODES[swizzle] | w.at
+
+
+def check_swizzle(w: Warp, cta: Cta, chunks: Array, swizzle: tuple[int, str]) -> None:
+    """Reports an MMA operand that TMA wrote with another swizzle than its descriptor has."""
+    first = chunks.item(0)
+    code, statement = divmod(cta.swizzles.item(first), 2**32)
+    if code and code << 32 != _SWIZZLE_CODES[swizzle]:
+        write = cta.history.last_write(first * CHUNK // cta.shared.granule)
+        if statement_of(write) == statement:
+            message = (
+                f"{cta.place(first * CHUNK)} was written by TMA with {_swizzle_name(list(SWIZZLES)[code - 1])}, "
+                f"and an MMA reads it with {_swizzle_name(swizzle)}."
+            )
+            advice = "Build the TMA atom and the MMA's operand from the same shared-memory layout, swizzle included."
+            cta.actors.report("swizzle-mismatch", message, advice, ("read", w.stamp()), ("written", write))
+
+
+def _swizzle_name(swizzle: tuple[int, str]) -> str:
+    span, atom = swizzle
+    return f"a {span}-byte swizzle{f' of {atom} atoms' * (atom != '16B')}" if span else "no swizzle"
 
 
 def accessor(i: Instruction, operand: int, space: str, size: int, writes: bool) -> Callable[..., list[Place]]:

@@ -1,7 +1,7 @@
 """Hopper's warpgroup MMA.
 
-Each warp computes its 16 rows when it issues the instruction: ptxas protects the registers, and any write to the
-operands before `wgmma.wait_group` is reported as a race, so no later moment could give a different result.
+Each warp computes its 16 rows when it issues the instruction: any use of the
+operands or the accumulators before `wgmma.wait_group` is reported, so no later moment could give a different result.
 A wgmma is over only once all four warps have issued it. That is why one thread may release a stage for all of them.
 """
 
@@ -9,12 +9,14 @@ import dataclasses
 
 import numpy as np
 
-from cutekit.sim._decode import Instruction, Step, Waiting, instruction
+from cutekit.sim._advice import WGMMA
+from cutekit.sim._cta import Cta
+from cutekit.sim._decode import Instruction, Step, Waiting, bit_set, instruction
 from cutekit.sim._errors import SimulationError, Unsupported
 from cutekit.sim._floats import FORMATS
-from cutekit.sim._grid import Cta
+from cutekit.sim._isa import places
 from cutekit.sim._isa.fragments import K_BYTES, Fragment, SharedMatrix
-from cutekit.sim._order import ASYNC, Clock, join, stamp
+from cutekit.sim._order import ASYNC, Clock, join, stamp, tick_of
 from cutekit.sim._sync import Signal
 from cutekit.sim._values import PRED, U64, Array, Type
 from cutekit.sim._warp import Warp
@@ -23,6 +25,12 @@ from cutekit.tensormap._transfer import CHUNK
 _WARPS, _ROWS = 4, 16
 _SWIZZLE_BYTES = (0, 128, 64, 32)
 _FP8_FRACTION_BITS = 13
+_IN_FLIGHT = (
+    "accumulator-in-flight",
+    "An accumulator is read too early: its wgmma may still be running.",
+    "Commit the wgmma, and wait with a wgmma.wait_group (cute.nvgpu.warpgroup.wait_group) that covers it before the "
+    "read. The PTX manual leaves this undefined; ptxas may repair it, by running every wgmma alone.",
+)
 
 
 @dataclasses.dataclass
@@ -40,7 +48,7 @@ class _Warpgroup(Signal):
         super().__init__(cta.grid, f"the other warps of warpgroup {index} to issue the same wgmma")
         if len(cta.warps) < _WARPS * (index + 1):
             raise SimulationError(f"wgmma needs four whole warps, and warpgroup {index} has {len(cta.warps) % _WARPS}.")
-        self.actor = cta.actors.add(f"a wgmma of warpgroup {index} of {cta.name}")
+        self.actor = cta.actors.add(f"a wgmma of warpgroup {index} of {cta.name}", WGMMA)
         self.fenced = [False] * _WARPS
         self.issued = [0] * _WARPS
         self.groups: list[list[int]] = [[] for _ in range(_WARPS)]  # each warp's count of wgmmas at each commit
@@ -77,6 +85,7 @@ def _multiply(i: Instruction) -> Step:
     if len(i.targets()) != accumulator.registers:
         raise i.unsupported("this shape of wgmma")
     truncates = a_kind.bits == 8 and d_kind.name == "f32"
+    i.fills_later, filled = True, bit_set(d)
 
     def step(w: Warp) -> None:
         w.require_all_lanes()
@@ -87,11 +96,15 @@ def _multiply(i: Instruction) -> Step:
         else:
             descriptor = w.same(regs[a_slots[0]])
             operand = SharedMatrix(descriptor, _swizzle(descriptor), a_kind, a_k_major, _ROWS, w.index % _WARPS * _ROWS)
-            w.cta.history.read(operand.chunks(w.cta), CHUNK // w.cta.shared.granule, event, w.clock, ASYNC)
+            chunks = operand.chunks(w.cta)
+            w.cta.history.read(chunks, CHUNK // w.cta.shared.granule, event, w.clock, ASYNC)
+            places.check_swizzle(w, w.cta, chunks, operand.swizzle)
             a = operand.read(w.cta)
         a = -a if negates else a
         addend = accumulator.matrix([regs[slot] for slot in d]) if regs[adds] else np.zeros((1, 1), a.dtype)
         accumulator.assign(regs, d, _fp8_sum(a, b, addend, a_kind, b_kind) if truncates else a @ b + addend)
+        if w.grid.options.check_races:
+            w.unfilled.add((WGMMA, tick_of(event)), filled, *_IN_FLIGHT, event)
 
     return step
 
@@ -124,10 +137,11 @@ def _issue(w: Warp, b: SharedMatrix) -> tuple[int, Array]:
     if product := group.open.get(tick):
         if product.b != b:
             raise SimulationError("The warps of a warpgroup give one wgmma different B operands; they must agree.")
-        cta.history.check_read(chunks, width, w.clock, ASYNC)
+        cta.history.check_read(chunks, width, w.clock, ASYNC, event)
         join(product.clock, w.release())
     else:
         cta.history.read(chunks, width, event, w.clock, ASYNC)
+        places.check_swizzle(w, cta, chunks, b.swizzle)
         group.open[tick] = product = _Product(b, b.read(cta).T, w.release())
     product.warps += 1
     if product.warps == _WARPS:
@@ -173,6 +187,7 @@ def _wait(i: Instruction) -> Step:
         while tick not in group.over:
             yield group
         w.acquire(group.over[tick], "wgmma")
+        w.unfilled.drop(*((WGMMA, over + 1) for over in range(group.awaited[rank], tick)))
         group.awaited[rank] = tick
         oldest = min(group.awaited)
         group.over = {later: clock for later, clock in group.over.items() if later > oldest}
