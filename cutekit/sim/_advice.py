@@ -22,9 +22,7 @@ _HOW_TO_WAIT = {
     "tcgen05.st": "Run tcgen05.wait::st (cute.arch.fence_view_async_tmem_store) after the store, before the barrier.",
     "tcgen05.ld": "Run tcgen05.wait::ld (cute.arch.fence_view_async_tmem_load) after the load, before the barrier.",
 }
-_BARRIER = (
-    "Put a barrier between them (cute.arch.sync_threads, or an mbarrier's arrive and wait)"
-)
+_BARRIER = "Put a barrier between them (cute.arch.sync_threads, or an mbarrier's arrive and wait)"
 FENCE = "fence.proxy.async (cute.arch.fence_view_async_shared)"
 
 

@@ -36,13 +36,13 @@ class Cta:
         self.name: str = f"CTA {index}"
         program = self.grid.program
         end = program.dynamic_start + self.grid.launch.shared_bytes
-        self.shared = Memory.poisoned(f"the shared memory of {self.name}", SHARED_START, end)
+        self.shared: Memory = Memory.poisoned(f"the shared memory of {self.name}", SHARED_START, end)
         self.shared.granule = program.granule
         cells = len(self.shared.data) // program.granule
         checking = self.grid.options.check_races
         self.history = self.shared.history = History(cells, self.actors, self._place, checking, self._read_unwritten)
         self.swizzles = np.zeros(len(self.shared.data) // 16, np.int64)  # of each chunk, as TMA last wrote it
-        self.has_bulk_stores = False
+        self.has_bulk_stores: bool = False
         self.idle_bulk_wait: tuple[int, int] | None = None  # the stamp and lanes of a wait with no store to wait for
         self.mbarriers: dict[int, MBarrier] = {}
         self.barriers: dict[int, Barrier] = {}

@@ -159,7 +159,7 @@ class GlobalOrder:
                 for other in sorted(set(entries.ravel().tolist())):
                     if other and other >> _INDEX_BITS != entry >> _INDEX_BITS:
                         earlier = self._events[other & 2**_INDEX_BITS - 1]
-                        if not self._precedes(earlier_role, *earlier, actors, clock):
+                        if not self._precedes(earlier_role, earlier[0], earlier[1], actors, clock):
                             first = int(np.argmax(entries.ravel() == other)) // width
                             yield int(np.atleast_1d(rows)[first]), earlier_role, earlier
 
