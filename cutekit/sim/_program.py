@@ -100,6 +100,8 @@ class Program:
         self.granule = min(self.granule, i.shared_bytes)
         if i.lanes is not None:
             block = _follow(block, Block(index, i.lanes))
+        elif i.name.startswith("mbarrier.arrive"):  # Uses of registers, which are seen at a block's end, come first.
+            block = _follow(block, Block(index))
         block.note(i.reads, i.writes)
         if not i.fills_later:
             block.flow.append((index, i.reads, i.writes, i.name in ("mov", "selp")))

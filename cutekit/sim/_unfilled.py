@@ -1,7 +1,7 @@
 """Registers that an asynchronous instruction has yet to fill, and the check that nothing uses them."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, NamedTuple
 
 from cutekit.sim._order import stamp
@@ -24,12 +24,18 @@ class Unfilled:
     def __init__(self) -> None:
         self.bits = 0
         self._registers: dict[Hashable, int] = {}
-        self._promises: dict[Hashable, _Promise] = {}
+        self._promises: dict[Hashable, _Promise | Callable[[], None]] = {}
 
     def add(self, key: Hashable, bits: int, kind: str, message: str, advice: str, event: int) -> None:
         """Until `drop(key)`, a use of these registers is a finding. The instruction must set `fills_later`."""
         self._registers[key] = self._registers.get(key, 0) | bits
         self._promises[key] = _Promise(kind, message, advice, event)
+        self.bits |= bits
+
+    def watch(self, key: Hashable, bits: int, on_use: Callable[[], None]) -> None:
+        """For registers whose use waits for them: the first use calls `on_use`, and drops the key."""
+        self._registers[key] = self._registers.get(key, 0) | bits
+        self._promises[key] = on_use
         self.bits |= bits
 
     def drop(self, *keys: Hashable) -> None:
@@ -40,11 +46,18 @@ class Unfilled:
 
     def check(self, w: "Warp", block: "Block") -> None:
         """Follows the registers through a block that has just run."""
-        for key, bits in self._registers.items():
+        for key, bits in list(self._registers.items()):
+            if not bits & block.touches or key not in self._registers:
+                continue
             self._registers[key], used_at = _follow(block, bits)
-            if used_at is not None:
-                kind, message, advice, event = self._promises[key]
+            if used_at is None:
+                continue
+            if isinstance(promise := self._promises[key], _Promise):
+                kind, message, advice, event = promise
                 w.cta.actors.report(kind, message, advice, ("read", stamp(w.actor, 0, used_at)), ("issued", event))
+            else:
+                self.drop(key)
+                promise()
         self._unite()
 
     def _unite(self) -> None:
