@@ -60,7 +60,9 @@ def test_the_ring_is_right_as_it_stands(seed):
         ),
         pytest.param(AWAIT_FULL, "", sim.SimulationError, "too early|too many|No warp", id="no wait for full"),
         pytest.param(AWAIT_FULL, wait("%r2", 0), sim.SimulationError, "too early|No warp", id="phase never flips"),
-        pytest.param(f"{READ} {FENCE_LOADS} {RELEASE}", RELEASE + READ, sim.Race, "too early", id="released before it is read"),
+        pytest.param(
+            f"{READ} {FENCE_LOADS} {RELEASE}", RELEASE + READ, sim.Race, "too early", id="released before it is read"
+        ),
         pytest.param(FENCE, "", sim.MissingFence, r"0x[0-9a-f]+ .* no proxy fence(?s:.*)st.shared", id="no fence"),
         pytest.param(AWAIT_STORE, "", sim.Race, "overwritten too early(?s:.*)a bulk store", id="no wait for the store"),
         pytest.param("bar.sync 0;", "", sim.Race, "initialis", id="no barrier after init"),
