@@ -17,12 +17,13 @@ import numpy as np
 import torch
 
 import cutekit
+from cutekit._kernels.gemm.operands import Operands
 from cutekit.gemm_sm90 import Config
-from cutekit.ops import _model_sm90 as model
-from cutekit.ops._cost_sm90 import candidates
-from cutekit.ops._gemm_call import describe
-from cutekit.ops._gemm_checks import Inputs
-from cutekit.ops._gemm_problem import Problem
+from cutekit.ops.gemm._checks import Options
+from cutekit.ops.gemm._choice import describe
+from cutekit.ops.gemm._problem import Problem
+from cutekit.ops.gemm.heuristics import _sm90_model as model
+from cutekit.ops.gemm.heuristics._sm90 import candidates
 from cutekit.runtime._tune import capture, race
 
 SM_COUNT = 132
@@ -49,7 +50,8 @@ def operands(kind: str, m: int, n: int, k: int, device: str) -> tuple[Any, ...]:
 
 
 def problem_of(kind: str, *shape: int) -> Problem:
-    return describe(Inputs(*operands(kind, *shape, "meta"), None, None), None, 1.0, (None, None, False, None))[1]
+    a, b, scale_a, scale_b = operands(kind, *shape, "meta")
+    return describe(Operands(a, b, scale_a=scale_a, scale_b=scale_b), Options())[0]
 
 
 def favourites(problem: Problem) -> list[Config]:

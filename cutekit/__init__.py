@@ -4,23 +4,22 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cutekit.ops._attention import attention
-    from cutekit.ops._copy import copy
-    from cutekit.ops._gemm import gemm
-    from cutekit.ops._gemm_explain import explain_gemm
-    from cutekit.ops._kernel import kernel
-    from cutekit.ops._quantize import quantize
+    from cutekit.ops.attention import attention
+    from cutekit.ops.copy import copy
+    from cutekit.ops.gemm import explain_gemm, gemm
+    from cutekit.ops.kernel import kernel
+    from cutekit.ops.quantize import quantize
 
 __all__ = ["attention", "copy", "explain_gemm", "gemm", "kernel", "quantize"]
 
 # Loaded on first use, so that `import cutekit` needs neither torch nor the DSL.
 _CALLS = {
-    "attention": "_attention",
-    "copy": "_copy",
-    "explain_gemm": "_gemm_explain",
-    "gemm": "_gemm",
-    "kernel": "_kernel",
-    "quantize": "_quantize",
+    "attention": "attention",
+    "copy": "copy",
+    "explain_gemm": "gemm",
+    "gemm": "gemm",
+    "kernel": "kernel",
+    "quantize": "quantize",
 }
 _MODULES = ("device", "gemm_sm90", "gemm_sm100", "gemm_warps", "layouts", "runtime", "sim", "tma", "views")
 

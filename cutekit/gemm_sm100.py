@@ -10,28 +10,24 @@ from typing import Any, NamedTuple
 
 from cutlass import Int64, const_expr, cute
 
-from cutekit._gemm import GemmConfig, GemmKernel, GemmSpec, Shape, Tensors
-from cutekit.device._epilogue import EpilogueArguments, Output
-from cutekit.device._fragment import Fragment, MmaFragment, RowFragment
-from cutekit.device._memory import ELEMENT_BYTES, SHARED_BYTES, SharedMemory, shared_address
-from cutekit.device._pipeline import Consumer, Pipeline, Producer, Stage
-from cutekit.device._scheduler import Place, TileScheduler, Work
-from cutekit.device._tcgen05 import Accumulator, check_mma_shape, tcgen05_mma
-from cutekit.device._threads import (
+from cutekit._kernels.gemm.base import GemmConfig, GemmKernel, GemmParams, GemmSpec, Tensors
+from cutekit.device.epilogue import EpilogueArguments, Output, Staging, Strips, TileWriter
+from cutekit.device.mma import TMEM_COLUMNS, Accumulator, TensorMemory, check_mma_shape, tcgen05_mma
+from cutekit.device.pipeline import Consumer, Pipeline, Producer, Stage
+from cutekit.device.ptx import ELEMENT_BYTES, SHARED_BYTES, Registers, SharedMemory, Value, loop, shared_address, when
+from cutekit.device.scheduler import TileOrigin, TileScheduler, Work
+from cutekit.device.sync import (
     WARP,
     WARPGROUP,
     Cluster,
-    give_up_registers,
+    decrease_registers,
+    increase_registers,
     lane_index,
-    let_next_kernel_start,
-    take_registers,
-    wait_for_previous_kernel,
+    pdl_launch_dependents,
+    pdl_wait,
     warp_index,
 )
-from cutekit.device._tile import SharedTile
-from cutekit.device._tmem import TMEM_COLUMNS, TensorMemory
-from cutekit.device._trace import Registers, Value, loop, when
-from cutekit.device._writer import Staging, Strips, Writer
+from cutekit.device.tiles import Fragment, MmaFragment, RowFragment, SharedTile
 
 __all__ = ["Config"]
 
@@ -119,23 +115,29 @@ class _BlackwellGemm(GemmKernel):
         return self.spec.promote * self.warp_columns * self.config.tile[0] // WARPGROUP
 
     @property
-    def trades_registers(self) -> bool:
-        """Registers move only between whole warpgroups, so idle warps then fill up the last one."""
+    def may_spill(self) -> bool:
+        """Promoting the widest tile leaves too few registers for a scale in each column, or for a whole `c`."""
+        is_full = self.spec.promote and self.config.tile[1] == 256
+        return is_full and (self.spec.b.scale_rows == 1 or self.spec.epilogue.reads_matrix)
+
+    @property
+    def uses_setmaxnreg(self) -> bool:
+        """setmaxnreg works on whole warpgroups, so idle warps then fill up the last one."""
         return self.roles.epilogue == 8
 
     @property
     def threads(self) -> int:
-        return WARP * (self.roles.epilogue + (4 if self.trades_registers else 2 + bool(self.scales)))
+        return WARP * (self.roles.epilogue + (4 if self.uses_setmaxnreg else 2 + bool(self.scales)))
 
     @property
     def fragment(self) -> Fragment:
-        """A row for each lane, unless a warp has too few rows, or must read a whole `c`: 32 rows a load is slow."""
+        """A row for each lane, except with 64 rows, or with a whole `c`, whose loads would then be uncoalesced."""
         reads_rows = self.spec.epilogue.reads_matrix and self.spec.epilogue.store != "scatter"
         return MmaFragment() if self.config.tile[0] == 64 or reads_rows else RowFragment()
 
     @cached_property
     def out_tile(self) -> SharedTile:
-        """The widest panel that divides a warp's columns and, double-buffered, costs no stage; else the next."""
+        """The staging tile: the widest that divides a warp's columns, or half that if it would cost a stage."""
         dtype = self.spec.epilogue.dtype
         widths = [span // ELEMENT_BYTES[dtype] for span in (128, 64, 32)]
         tiles = [SharedTile(dtype, (self.fragment.rows, width)) for width in widths if self.warp_columns % width == 0]
@@ -171,27 +173,27 @@ class _BlackwellGemm(GemmKernel):
         return self.cluster.size == 1 and self.partials.bytes <= operands.side_offset - operands.tile_offsets[0]
 
     @cute.kernel
-    def kernel(self, tensors: Any, args: Any, shape: Any, workspace: Int64) -> None:
+    def kernel(self, tensors: Any, args: Any, params: Any, workspace: Int64) -> None:
         warp, roles = warp_index(), self.roles
         operands, accumulators = self.memory.operands, self.memory.accumulators
-        tiles = TileScheduler(shape.schedule, self.config.tile, self.cluster)
+        tiles = TileScheduler(params.schedule, self.config.tile, self.cluster)
         if warp == roles.load:
             self.initialize(tensors)
         self.cluster.sync()
 
         if warp >= roles.epilogue:  # A warpgroup's warps must all give up their registers in the same instruction.
-            if const_expr(self.trades_registers):
-                give_up_registers(40)
+            if const_expr(self.uses_setmaxnreg):
+                decrease_registers(40)
             if warp == roles.load:
-                self.load_tiles(tiles, operands.producer(), tensors, shape)
+                self.load_tiles(tiles, operands.producer(), tensors, params)
             elif warp == roles.mma:
                 self.multiply(tiles, operands.consumer(), accumulators.producer())
             elif warp == roles.scales:
                 self.fill_scale_ring(tiles, args)
         else:
-            if const_expr(self.trades_registers):
-                take_registers(232)
-            self.store_tiles(tiles, accumulators.consumer(), tensors, args, shape, workspace)
+            if const_expr(self.uses_setmaxnreg):
+                increase_registers(232)
+            self.store_tiles(tiles, accumulators.consumer(), tensors, args, params, workspace)
 
     kernel.set_name_prefix("cutekit_gemm_sm100", remove_cutlass_symbol=True, keep_mangled_name=False)
 
@@ -205,9 +207,9 @@ class _BlackwellGemm(GemmKernel):
 
     def multiply(self, tiles: TileScheduler, operands: Consumer, accumulators: Producer) -> None:
         """The MMA warp. It fills an accumulator for each item of work or, to have them promoted, for each stage."""
-        wait_for_previous_kernel()
+        pdl_wait()
         tmem = self.memory.tmem.claim()
-        let_next_kernel_start()
+        pdl_launch_dependents()
 
         def add_next_stage(slot: Stage, accumulate: Value) -> None:
             stage = operands.wait()
@@ -244,28 +246,28 @@ class _BlackwellGemm(GemmKernel):
         accumulators: Consumer,
         tensors: Tensors,
         args: EpilogueArguments,
-        shape: Shape,
+        params: GemmParams,
         workspace: Value,
     ) -> None:
         """The epilogue warps, which empty one accumulator while the MMA warp fills the next."""
         warp, output, quarter = warp_index(), Output(self.spec.epilogue, args), self.config.tile[0] // 4
         rows = [(warp & 3) * quarter + row for row in range(0, quarter, self.fragment.rows)]
         first = (warp >> 2) * self.warp_columns if self.roles.epilogue == 8 else 0
-        writer = Writer.open(output, self.fragment, self.memory.staging, tensors.out, warp)
+        writer = TileWriter.open(output, self.fragment, self.memory.staging, tensors.out, warp)
         scales = self.memory.scales.consumer() if self.memory.scales else None
         tmem = self.memory.tmem.address()
-        wait_for_previous_kernel()
+        pdl_wait()
 
         for work in tiles:
             place = tiles.place(work.tile)
 
-            def prepare(column: Value, width: int, place: Place = place) -> Strips:
+            def prepare(column: Value, width: int, place: TileOrigin = place) -> Strips:
                 return writer.prepare([place.row + row for row in rows], place.column + column, width, place.batch)
 
             if self.spec.promote:
                 strips = prepare(first, self.warp_columns)
                 totals = self._promote(work, accumulators, scales, tmem, rows, first)
-                self._put(totals, strips, rows, first, work, shape, workspace)
+                self._put(totals, strips, rows, first, work, params, workspace)
             else:
                 sums, width = self._accumulator(tmem, accumulators.wait()), self.out_tile.shape[1]
                 for column in loop(first, first + self.warp_columns, width):
@@ -273,11 +275,11 @@ class _BlackwellGemm(GemmKernel):
                     values = [sums.read(self.fragment, row, column, width) for row in rows]
                     with when(column == first + self.warp_columns - width):
                         accumulators.release()
-                    self._put(values, strips, rows, column, work, shape, workspace)
+                    self._put(values, strips, rows, column, work, params, workspace)
             if self.can_reduce_in_cluster:
-                with when(shape.cluster_splits > 1):
+                with when(params.cluster_splits > 1):
                     address = self._partials_address()
-                    self._add_cluster_splits(address, self.roles.epilogue, place, output, shape.cluster_splits)
+                    self._add_cluster_splits(address, self.roles.epilogue, place, output, params.cluster_splits)
         writer.finish()
 
     def _promote(
@@ -309,19 +311,19 @@ class _BlackwellGemm(GemmKernel):
         rows: list[Value],
         column: Value,
         work: Work,
-        shape: Shape,
+        params: GemmParams,
         workspace: Value,
     ) -> None:
         """Finishes and stores some columns of each strip, or saves them to be added to the other splits'."""
         with when(~work.is_split):
             for strip, values in enumerate(sums):
                 strips.store(strip, values)
-        with when(work.is_split & (shape.cluster_splits == 1)):
-            slot = self.workspace_slot(workspace, shape.schedule, work.item, self.cluster.rank())
+        with when(work.is_split & (params.cluster_splits == 1)):
+            slot = self.workspace_slot(workspace, params.schedule, work.item, self.cluster.rank())
             for row, values in zip(rows, sums, strict=True):
                 self.partials.write("global", slot, row, values, column)
         if self.can_reduce_in_cluster:
-            with when(shape.cluster_splits > 1):
+            with when(params.cluster_splits > 1):
                 for row, values in zip(rows, sums, strict=True):
                     self.partials.write("shared", self._partials_address(), row, values, column)
 

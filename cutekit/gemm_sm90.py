@@ -7,31 +7,26 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Int32, Int64, const_expr, cute
 
-from cutekit._gemm import GemmConfig, GemmKernel, GemmSpec, Shape, Tensors
-from cutekit.device._backlog import Backlog
-from cutekit.device._epilogue import Output
-from cutekit.device._fragment import MmaFragment
-from cutekit.device._memory import ELEMENT_BYTES, SHARED_BYTES, SharedMemory, shared_address
-from cutekit.device._partials import Partials
-from cutekit.device._pipeline import Consumer, Pipeline, Stage
-from cutekit.device._scheduler import Place, TileScheduler, Work
-from cutekit.device._threads import (
+from cutekit._kernels.gemm.base import GemmConfig, GemmKernel, GemmParams, GemmSpec, Tensors
+from cutekit.device.epilogue import DeferredStore, Output, SplitKPartials, Staging, TileWriter
+from cutekit.device.mma import WGMMA_ROWS, wait_for_wgmma, wgmma
+from cutekit.device.pipeline import Consumer, Pipeline, Stage
+from cutekit.device.ptx import ELEMENT_BYTES, SHARED_BYTES, Registers, SharedMemory, Value, loop, shared_address, when
+from cutekit.device.scheduler import TileOrigin, TileScheduler, Work
+from cutekit.device.sync import (
     WARP,
     WARPGROUP,
-    give_up_registers,
+    decrease_registers,
+    increase_registers,
+    keep_in_register,
     lane_index,
-    let_next_kernel_start,
-    pinned,
-    signal_threads,
-    sync_threads,
-    take_registers,
-    wait_for_previous_kernel,
+    named_barrier_arrive,
+    named_barrier_sync,
+    pdl_launch_dependents,
+    pdl_wait,
     warp_index,
 )
-from cutekit.device._tile import SharedTile
-from cutekit.device._trace import Registers, Value, loop, when
-from cutekit.device._wgmma import WGMMA_ROWS, wait_for_wgmma, wgmma
-from cutekit.device._writer import Staging, Writer
+from cutekit.device.tiles import MmaFragment, SharedTile
 
 __all__ = ["Config"]
 
@@ -72,9 +67,9 @@ class _HopperGemm(GemmKernel):
                 f"Use rows in steps of {WGMMA_ROWS * self.team}, and up to 256 columns in steps of 8."
             )
         too_wide = config.warpgroups == 3 and columns > 192  # ptxas fits one wgmma in the registers held at launch.
-        if too_wide or self.sum_registers + _SCRATCH_REGISTERS > self.register_shares[1]:
+        if too_wide or self.accumulator_registers + _SCRATCH_REGISTERS > self.register_budgets[1]:
             raise ValueError(
-                f"The sums of a {rows}×{columns} tile take {self.sum_registers} registers. Use a smaller one."
+                f"The sums of a {rows}×{columns} tile take {self.accumulator_registers} registers. Use a smaller one."
             )
         self._check_promotion()
 
@@ -89,7 +84,7 @@ class _HopperGemm(GemmKernel):
         return self.config.tile[0] // (WGMMA_ROWS * self.team)
 
     @property
-    def sum_registers(self) -> int:
+    def accumulator_registers(self) -> int:
         return (self.blocks + self.spec.promote) * self.config.tile[1] // 2
 
     @property
@@ -97,49 +92,61 @@ class _HopperGemm(GemmKernel):
         return self.config.warpgroups * WARPGROUP // WARP
 
     @property
-    def trades_registers(self) -> bool:
-        """Registers move only between whole warpgroups, so the loading warps then get idle companions."""
-        return self.config.warpgroups > 1 and self.sum_registers > 64
+    def uses_setmaxnreg(self) -> bool:
+        """setmaxnreg works on whole warpgroups, so idle warps then fill up the load warp's."""
+        return self.config.warpgroups > 1 and self.accumulator_registers > 64
 
     @property
-    def register_shares(self) -> tuple[int, int]:
+    def register_budgets(self) -> tuple[int, int]:
         """Registers a thread for the loading warps, which need more to fetch scales, and for the math warps."""
         if self.config.warpgroups == 2:
-            return (40, 232) if self.scales or self.sum_registers < 192 else (24, 240)
+            return (40, 232) if self.scales or self.accumulator_registers < 192 else (24, 240)
         return (32, 160) if self.config.warpgroups == 3 else (255, 255)
 
     @property
-    def backlog_registers(self) -> int:
-        """Registers in which a tile waits to be stored under the next one's MMAs. Ping-pong hides stores by itself."""
+    def spare_registers(self) -> int:
+        """What a math thread has left beside its accumulators and the epilogue's needs. Below 0, it spills."""
+        return self.register_budgets[1] - self.blocks * self.config.tile[1] // 2 - self.spec.epilogue.registers
+
+    @property
+    def may_spill(self) -> bool:
+        """With a whole `c`, ptxas keeps every column's address live from one block of rows to the next."""
+        return self.spare_registers < 0 or self.spec.epilogue.reads_matrix and self.blocks > 1
+
+    @property
+    def deferred_registers(self) -> int:
+        """Registers that hold a finished tile during the next one's mainloop. Ping-pong hides stores without them."""
         epilogue, sums = self.spec.epilogue, self.blocks * self.config.tile[1] // 2
-        if self.config.pingpong or not self.trades_registers or not epilogue.uses_tma or epilogue.reads_matrix:
+        if self.config.pingpong or not self.uses_setmaxnreg or not epilogue.uses_tma or epilogue.reads_matrix:
             return 0
-        spare = max(0, self.register_shares[1] - sums - epilogue.registers)
-        if self.spec.promote:  # It is empty again after one stage, so it takes only what would wait for a buffer.
+        spare = max(0, self.spare_registers)
+        if self.spec.promote:  # Promotion soon needs the registers, so hold only what the staging buffers cannot.
             staged = self._buffers(self.out_tile) * self.out_tile.bytes // (4 * WARP)
             return min(spare, sums * self.out_tile.element_bytes // 4 - staged)
         return spare
 
     @property
     def threads(self) -> int:
-        return self.math_warps * WARP + (WARPGROUP if self.trades_registers else WARP * (1 + bool(self.scales)))
+        return self.math_warps * WARP + (WARPGROUP if self.uses_setmaxnreg else WARP * (1 + bool(self.scales)))
 
     @property
     def ctas_per_sm(self) -> int:
-        return 2 if self.shared_bytes <= _HALF_AN_SM and self.sum_registers * self.config.warpgroups <= 64 else 1
+        return (
+            2 if self.shared_bytes <= _HALF_AN_SM and self.accumulator_registers * self.config.warpgroups <= 64 else 1
+        )
 
     @property
     def fragment(self) -> MmaFragment:
         return MmaFragment()
 
     @property
-    def partials(self) -> Partials:
-        """Promoting with scales reads three registers, which takes half as long again if two share a bank."""
-        return Partials(self.fragment, self.config.tile, crossed=self.scales is not None)
+    def partials(self) -> SplitKPartials:
+        """The FMA that promotes with scales reads three registers, and takes 50% longer if two share a bank."""
+        return SplitKPartials(self.fragment, self.config.tile, crossed=self.scales is not None)
 
     @cached_property
     def out_tile(self) -> SharedTile:
-        """The widest panel that divides the tile and, double-buffered, costs no stage; else 64 bytes or less."""
+        """The staging tile: the widest that divides the CTA's tile, or half that if it would cost a pipeline stage."""
         dtype, columns = self.spec.epilogue.dtype, self.config.tile[1]
         widths = [span // ELEMENT_BYTES[dtype] for span in (128, 64, 32) if columns * ELEMENT_BYTES[dtype] % span == 0]
         if not widths:
@@ -179,75 +186,81 @@ class _HopperGemm(GemmKernel):
         return fits and self.cluster.size == 1 and not self.config.pingpong
 
     @cute.kernel
-    def kernel(self, tensors: Any, args: Any, shape: Any, workspace: Int64) -> None:
+    def kernel(self, tensors: Any, args: Any, params: Any, workspace: Int64) -> None:
         warp, operands = warp_index(), self.memory.operands
-        tiles = TileScheduler(shape.schedule, self.config.tile, self.cluster)
-        load_share, math_share = self.register_shares
+        tiles = TileScheduler(params.schedule, self.config.tile, self.cluster)
+        load_budget, math_budget = self.register_budgets
         if warp == self.math_warps:
             tensors.a.prefetch_descriptor()
             tensors.b.prefetch_descriptor()
             operands.initialize()
         self.cluster.sync()
-        let_next_kernel_start()
+        pdl_launch_dependents()
 
         if warp >= self.math_warps:
-            if const_expr(self.trades_registers):
-                give_up_registers(load_share)
+            if const_expr(self.uses_setmaxnreg):
+                decrease_registers(load_budget)
             if warp == self.math_warps:
-                self.load_tiles(tiles, operands.producer(), tensors, shape)
+                self.load_tiles(tiles, operands.producer(), tensors, params)
             if const_expr(self.scales is not None):  # noqa: SIM102  # The first is decided while tracing.
                 if warp == self.math_warps + 1:
                     self.scales.load(tiles, operands.producer(), args)  # type: ignore[union-attr]
         else:
-            if const_expr(self.trades_registers):
-                take_registers(math_share)
+            if const_expr(self.uses_setmaxnreg):
+                increase_registers(math_budget)
             consumer = operands.consumer(pin=self.spec.promote)
-            self.multiply_and_store(tiles, consumer, tensors, Output(self.spec.epilogue, args), shape, workspace)
+            self.multiply_and_store(tiles, consumer, tensors, Output(self.spec.epilogue, args), params, workspace)
 
     kernel.set_name_prefix("cutekit_gemm_sm90", remove_cutlass_symbol=True, keep_mangled_name=False)
 
     def multiply_and_store(
-        self, tiles: TileScheduler, consumer: Consumer, tensors: Tensors, output: Output, shape: Shape, workspace: Value
+        self,
+        tiles: TileScheduler,
+        consumer: Consumer,
+        tensors: Tensors,
+        output: Output,
+        params: GemmParams,
+        workspace: Value,
     ) -> None:
         """The math warpgroups."""
         warp = warp_index()
         first_row = 0 if self.team == 1 else (warp >> 2) * self.blocks * WGMMA_ROWS
         strip_rows = [first_row + block * WGMMA_ROWS + (warp & 3) * self.fragment.rows for block in range(self.blocks)]
-        writer = Writer.open(output, self.fragment, self.memory.staging, tensors.out, warp)
+        writer = TileWriter.open(output, self.fragment, self.memory.staging, tensors.out, warp)
         if tensors.out is not None:
             tensors.out.prefetch_descriptor()
-        width, registers = self.config.tile[1], self.backlog_registers
-        backlog = Backlog(writer, strip_rows, width, registers) if registers else None
-        wait_for_previous_kernel()
+        width, registers = self.config.tile[1], self.deferred_registers
+        deferred = DeferredStore(writer, strip_rows, width, registers) if registers else None
+        pdl_wait()
 
         for work in self._own_work(tiles, consumer):
             sums, first = [Registers(width // 2) for _ in range(self.blocks)], consumer.wait()
-            # The tensor cores start first, and the tile's bookkeeping runs in their shadow.
+            # The first MMAs are issued before the tile's address arithmetic, which they then hide.
             self._start_stage(sums, first, first_row, accumulate=False)
-            if backlog and self.spec.promote:  # Promotion needs its registers.
-                backlog.store_all()
+            if deferred and self.spec.promote:  # Promotion needs its registers.
+                deferred.store_all()
             place = tiles.place(work.tile)
             strips = writer.prepare([place.row + row for row in strip_rows], place.column, width, place.batch)
             if self.spec.promote:
-                self._multiply_promoted(sums, first, work, consumer, first_row, strip_rows[0])
+                self._promoted_mainloop(sums, first, work, consumer, first_row, strip_rows[0])
             else:
-                self._multiply_rest(sums, work, consumer, first_row, backlog)
+                self._mainloop(sums, work, consumer, first_row, deferred)
             results = [list(values) for values in sums]
-            with when(work.is_split & (shape.cluster_splits == 1)):
-                slot = self.workspace_slot(workspace, shape.schedule, work.item, self.cluster.rank())
+            with when(work.is_split & (params.cluster_splits == 1)):
+                slot = self.workspace_slot(workspace, params.schedule, work.item, self.cluster.rank())
                 for row, values in zip(strip_rows, results, strict=True):
                     self.partials.write("global", slot, row, values)
             if self.can_reduce_in_cluster:
-                with when(shape.cluster_splits > 1):
-                    self._reduce_in_cluster(place, strip_rows, results, output, shape.cluster_splits)
-            if backlog:
-                backlog.put(strips, place, results, ~work.is_split)
+                with when(params.cluster_splits > 1):
+                    self._reduce_in_cluster(place, strip_rows, results, output, params.cluster_splits)
+            if deferred:
+                deferred.put(strips, place, results, ~work.is_split)
             else:
                 with when(~work.is_split):
                     for block, values in enumerate(results):
                         strips.store(block, values)
-        if backlog:
-            backlog.store_all()
+        if deferred:
+            deferred.store_all()
         writer.finish()
 
     def _own_work(self, tiles: TileScheduler, consumer: Consumer) -> Iterator[Work]:
@@ -261,45 +274,45 @@ class _HopperGemm(GemmKernel):
                 consumer.skip(work.steps)
             with when(turn[0] == group):
                 with when(~work.is_first):
-                    sync_threads(2 * WARPGROUP, _TURN_BARRIERS + group)
+                    named_barrier_sync(2 * WARPGROUP, _TURN_BARRIERS + group)
                 yield work
             turn[0] = turn[0] ^ 1
 
     def _pass_turn(self, work: Work) -> None:
         if self.config.pingpong:
             with when(work.has_next):
-                signal_threads(2 * WARPGROUP, _TURN_BARRIERS + (warp_index() >> 2 ^ 1))
+                named_barrier_arrive(2 * WARPGROUP, _TURN_BARRIERS + (warp_index() >> 2 ^ 1))
 
     def _start_stage(self, sums: list[Registers], stage: Stage, first_row: Value, accumulate: bool = True) -> None:
         for block, registers in enumerate(sums):
             wgmma(registers, stage.tile(0), stage.tile(1), first_row + block * WGMMA_ROWS, accumulate)
 
-    def _multiply_rest(
-        self, sums: list[Registers], work: Work, consumer: Consumer, first_row: Value, backlog: Backlog | None
+    def _mainloop(
+        self, sums: list[Registers], work: Work, consumer: Consumer, first_row: Value, deferred: DeferredStore | None
     ) -> None:
         """One stage's MMAs stay in flight while the next stage's are issued, and a piece of the last tile is stored."""
         for _ in loop(1, work.steps):
             self._start_stage(sums, consumer.wait(), first_row)
             wait_for_wgmma(pending=self.blocks)
             consumer.release()
-            if backlog:
-                backlog.store_one()
-        if backlog:
-            backlog.store_all()
+            if deferred:
+                deferred.store_one()
+        if deferred:
+            deferred.store_all()
         self._pass_turn(work)
         wait_for_wgmma(*sums)
         consumer.release()
 
-    def _multiply_promoted(
+    def _promoted_mainloop(
         self, sums: list[Registers], first: Stage, work: Work, consumer: Consumer, first_row: Value, first_strip: Value
     ) -> None:
         """FP8 MMAs keep about 13 bits, so each stage's are added in float32, while other warpgroups' MMAs run."""
         fresh, ready = Registers(len(sums[0])), Registers(1, Boolean, fill=False)
-        never = work.steps < 0  # Told that a block starts afresh, ptxas gives it registers of its own, and spills.
+        never = work.steps < 0  # A constant False would make ptxas give each block its own registers, and spill.
 
-        # What the loop would otherwise work out afresh at each step, while the tensor cores wait.
+        # These are hoisted by hand. ptxas would recompute them at each step, while the tensor cores wait.
         first_row, (down, across) = cute.arch.make_warp_uniform(first_row), self.fragment.lane_origin(lane_index())
-        own_row = pinned(first_strip + down)
+        own_row = keep_in_register(first_strip + down)
 
         def read_scales(stage: Stage, block: int) -> Iterator[Value] | None:
             origin = own_row + block * WGMMA_ROWS, across
@@ -328,10 +341,10 @@ class _HopperGemm(GemmKernel):
         self._pass_turn(work)
 
     def _reduce_in_cluster(
-        self, place: Place, strip_rows: list[Value], sums: list[list[Value]], output: Output, splits: Value
+        self, place: TileOrigin, strip_rows: list[Value], sums: list[list[Value]], output: Output, splits: Value
     ) -> None:
         """Each CTA has one item, so its stages are free to hold its sums. Then each adds up a share of the tile."""
-        sync_threads(self.math_warps * WARP, _CONSUMERS_BARRIER)
+        named_barrier_sync(self.math_warps * WARP, _CONSUMERS_BARRIER)
         for row, values in zip(strip_rows, sums, strict=True):
             self.partials.write("shared", shared_address(), row, values)
         self._add_cluster_splits(shared_address(), self.math_warps, place, output, splits)

@@ -9,25 +9,24 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from cuda.bindings.driver import CUstream
 from cutlass import Float32, Float64, Int32, Int64, cute
 
-from cutekit.device import GlobalTensor, RegisterTile, SharedMemory, SharedTile, copy, mma, wait_for_copies
-from cutekit.device._epilogue import Epilogue, Strides
-from cutekit.device._fragment_io import load_element, store_element
-from cutekit.device._global import TensorType
-from cutekit.device._memory import ELEMENT_BYTES, shared_address
-from cutekit.device._scheduler import Schedule, TileScheduler
-from cutekit.device._threads import (
-    MAX_WARPS,
-    WARP,
-    let_next_kernel_start,
-    sync_block,
-    sync_warp,
-    thread_index,
-    wait_for_previous_kernel,
+from cutekit._kernels.arguments import Arguments, example_arguments
+from cutekit._kernels.gemm.operands import Operands
+from cutekit.device.epilogue import Epilogue, Strides
+from cutekit.device.mma import mma
+from cutekit.device.ptx import ELEMENT_BYTES, Registers, SharedMemory, Value, loop, select, shared_address, when
+from cutekit.device.scheduler import Schedule, TileScheduler
+from cutekit.device.sync import MAX_WARPS, WARP, pdl_launch_dependents, pdl_wait, sync_block, sync_warp, thread_index
+from cutekit.device.tiles import (
+    GlobalTensor,
+    RegisterTile,
+    SharedTile,
+    copy,
+    load_element,
+    store_element,
+    wait_for_copies,
 )
-from cutekit.device._trace import Registers, Value, loop, select, when
 
 __all__ = ["Config"]
 
@@ -55,8 +54,8 @@ class Config:
             raise ValueError(f"{self} has too many warps. Use one team, or teams of one warp, and {MAX_WARPS} at most.")
 
 
-class Shape(NamedTuple):
-    """The arguments that stay the same from call to call. `strides` are those of A, B, the output and the terms."""
+class WarpGemmParams(NamedTuple):
+    """The arguments that stay the same from call to call. `strides` has an entry for each of the `Operands`."""
 
     m: Value
     n: Value
@@ -67,14 +66,14 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class WarpGemm:
-    """A is (M, K) and B is (N, K). `types` are those of A, B, the output and the epilogue's terms.
+    """A is (M, K) and B is (N, K). `types` has the `TensorType` of each operand.
 
     `one_tile` and `one_step` say that a matrix fits in a tile, and K in a stage. With `promote`, each stage's products
     are summed apart, which keeps the rounding error of a long float64 sum small.
     """
 
     config: Config
-    types: tuple[TensorType, ...]
+    types: Operands
     epilogue: Epilogue
     one_tile: bool
     one_step: bool
@@ -97,16 +96,16 @@ class WarpGemm:
         return self.config.teams
 
     @property
-    def sum_type(self) -> str:
+    def accumulator_type(self) -> str:
         """float32 operands go through the float64 tensor cores, which are as fast as Hopper's float32 units."""
-        return "float64" if ELEMENT_BYTES[self.types[0].dtype] >= 4 and not self.tf32 else "float32"
+        return "float64" if ELEMENT_BYTES[self.types.a.dtype] >= 4 and not self.tf32 else "float32"
 
     @cached_property
     def operand_tiles(self) -> tuple[SharedTile, ...]:
         """A stage's tiles, each contiguous along the same mode as its operand."""
         return tuple(
             SharedTile(x.dtype, (rows, self.config.tile_k), int(x.contiguous != 0))
-            for x, rows in zip(self.types, self.config.tile, strict=False)
+            for x, rows in zip((self.types.a, self.types.b), self.config.tile, strict=True)
         )
 
     @cached_property
@@ -133,27 +132,14 @@ class WarpGemm:
     def arguments(self) -> tuple[Any, ...]:
         """Examples of the run-time arguments."""
         count, factor = Int32(0), Float64(0) if self.epilogue.dtype == "float64" else Float32(0)
-        shape = Shape(count, count, count, (Strides.example(),) * 7, Schedule.example())
-        return *[Int64(0)] * 7, factor, factor, shape, Int64(0)
+        params = WarpGemmParams(count, count, count, (Strides.example(),) * len(Operands._fields), Schedule.example())
+        return example_arguments(Operands, (factor, factor), params)
 
     @cute.jit
-    def __call__(
-        self,
-        a: Int64,
-        b: Int64,
-        out: Int64,
-        scale_a: Int64,
-        scale_b: Int64,
-        c: Int64,
-        bias: Int64,
-        alpha: Any,
-        beta: Any,
-        shape: Any,
-        workspace: Int64,
-        stream: CUstream,
-    ) -> None:
-        self.kernel((a, b, out, scale_a, scale_b, c, bias), alpha, beta, shape).launch(
-            grid=((shape.schedule.items + self.tiles_per_cta - 1) // self.tiles_per_cta, 1, 1),
+    def __call__(self, *arguments: Any) -> None:
+        addresses, (alpha, beta), params, _, stream = Arguments.of(Operands, arguments)
+        self.kernel(tuple(addresses), alpha, beta, params).launch(
+            grid=((params.schedule.items + self.tiles_per_cta - 1) // self.tiles_per_cta, 1, 1),
             block=(self.threads, 1, 1),
             smem=self.shared_bytes,
             use_pdl=True,
@@ -161,35 +147,35 @@ class WarpGemm:
         )
 
     @cute.kernel
-    def kernel(self, addresses: Any, alpha: Any, beta: Any, shape: Any) -> None:
-        self._compute_tile(addresses, alpha, beta, shape)
+    def kernel(self, addresses: Any, alpha: Any, beta: Any, params: Any) -> None:
+        self._compute_tile(addresses, alpha, beta, params)
 
     kernel.set_name_prefix("cutekit_gemm_warps", remove_cutlass_symbol=True, keep_mangled_name=False)
 
-    def _compute_tile(self, addresses: tuple[Value, ...], alpha: Value, beta: Value, shape: Shape) -> None:
+    def _compute_tile(self, addresses: tuple[Value, ...], alpha: Value, beta: Value, params: WarpGemmParams) -> None:
         team = thread_index() // WARP if self.config.teams > 1 else 0
         item, memory = cute.arch.block_idx()[0] * self.config.teams + team, shared_address(team * self.memory[1])
-        let_next_kernel_start()
+        pdl_launch_dependents()
         if self.one_tile:
-            at, batch = (0, 0), shape.schedule.inner_batches.divide(item)[::-1]
+            at, batch = (0, 0), params.schedule.inner_batches.divmod(item)[::-1]
         else:
-            row, column, batch = TileScheduler(shape.schedule, (1, 1)).place(item)
+            row, column, batch = TileScheduler(params.schedule, (1, 1)).place(item)
             at = row, column
-        a, b, out, *terms = self._matrices(addresses, shape, batch)
-        wait_for_previous_kernel()
-        with when(item < shape.schedule.items):
-            sums = self._multiply(a, b, at, memory)
-            self._store(self._finish(sums, terms, at, alpha, beta), out, at, memory)
+        matrices = self._matrices(addresses, params, batch)
+        pdl_wait()
+        with when(item < params.schedule.items):
+            sums = self._multiply(matrices.a, matrices.b, at, memory)
+            self._store(self._finish(sums, matrices.terms, at, alpha, beta), matrices.out, at, memory)
 
-    def _matrices(self, addresses: tuple[Value, ...], shape: Shape, batch: Any) -> list[Any]:
-        """Each tensor's matrix in this batch, or None for a term that is absent."""
-        extents = [(shape.m, shape.k), (shape.n, shape.k), *[(shape.m, shape.n)] * 5]
-        terms, matrices = (None, None, None, *self.epilogue.terms), []
-        for kind, address, extent, s, term in zip(self.types, addresses, extents, shape.strides, terms, strict=True):
-            start = address + Int64(batch[0]) * s.inner_batch + Int64(batch[1]) * s.outer_batch
+    def _matrices(self, addresses: tuple[Value, ...], params: WarpGemmParams, batch: Any) -> Operands:
+        """Each operand's matrix in this batch, or None for one that is absent."""
+        extents = {"a": (params.m, params.k), "b": (params.n, params.k)}
+        terms, matrices = self.epilogue.terms._asdict(), []
+        for name, kind, address, s in zip(Operands._fields, self.types, addresses, params.strides, strict=True):
+            start, term = address + Int64(batch[0]) * s.inner_batch + Int64(batch[1]) * s.outer_batch, terms.get(name)
             strides = s[:2] if term is None else (s.row if term.by_row else 0, s.column if term.by_column else 0)
-            matrices.append(kind and kind.bind(start, extent, strides))
-        return matrices
+            matrices.append(kind and kind.bind(start, extents.get(name, (params.m, params.n)), strides))
+        return Operands(*matrices)
 
     def _sync(self) -> None:
         sync_warp() if self.team_warps == 1 else sync_block()
@@ -198,7 +184,7 @@ class WarpGemm:
         return RegisterTile(dtype, self.config.tile, self.config.warps)
 
     def _multiply(self, a: GlobalTensor, b: GlobalTensor, at: tuple[Value, Value], memory: Value) -> RegisterTile:
-        stages, sums = self.config.stages, self._new_tile(self.sum_type)
+        stages, sums = self.config.stages, self._new_tile(self.accumulator_type)
 
         def tiles(stage: Value) -> list[SharedTile]:
             rings = zip(self.operand_tiles, self.memory[0], strict=True)
@@ -209,7 +195,7 @@ class WarpGemm:
                 copy(matrix, tile, (index, step), self.team_warps)
 
         def add_product(stage: Value) -> None:
-            (left, right), part = tiles(stage), self._new_tile(self.sum_type) if self.promote else sums
+            (left, right), part = tiles(stage), self._new_tile(self.accumulator_type) if self.promote else sums
             mma(part, left, right.T, tf32=self.tf32)
             if self.promote:
                 copy(sums.map(lambda total, more: total + more, part), sums)
@@ -233,7 +219,7 @@ class WarpGemm:
         wait_for_copies()
         return sums
 
-    def _finish(self, sums: RegisterTile, terms: list[Any], at: Any, alpha: Value, beta: Value) -> RegisterTile:
+    def _finish(self, sums: RegisterTile, terms: Sequence[Any], at: Any, alpha: Value, beta: Value) -> RegisterTile:
         precision, tiles = "float64" if self.epilogue.dtype == "float64" else "float32", []
         for matrix in filter(None, terms):
             tiles.append(self._new_tile(precision))
@@ -266,7 +252,7 @@ class ElementGemm(WarpGemm):
         return self.threads
 
     @property
-    def sum_type(self) -> str:
+    def accumulator_type(self) -> str:
         """The sums are short, so float32 needs no wider type."""
         return "float64" if self.epilogue.dtype == "float64" else "float32"
 
@@ -275,17 +261,17 @@ class ElementGemm(WarpGemm):
         """None is needed."""
         return 0
 
-    def _compute_tile(self, addresses: tuple[Value, ...], alpha: Value, beta: Value, shape: Shape) -> None:
-        item, schedule = cute.arch.block_idx()[0] * self.threads + thread_index(), shape.schedule
-        let_next_kernel_start()
-        matrix, element = schedule.batch_tiles.divide(item)
-        row, column = schedule.panel.divide(element)
-        a, b, out, *terms = self._matrices(addresses, shape, schedule.inner_batches.divide(matrix)[::-1])
-        wait_for_previous_kernel()
+    def _compute_tile(self, addresses: tuple[Value, ...], alpha: Value, beta: Value, params: WarpGemmParams) -> None:
+        item, schedule = cute.arch.block_idx()[0] * self.threads + thread_index(), params.schedule
+        pdl_launch_dependents()
+        matrix, element = schedule.batch_tiles.divmod(item)
+        row, column = schedule.panel.divmod(element)
+        x = self._matrices(addresses, params, schedule.inner_batches.divmod(matrix)[::-1])
+        pdl_wait()
         with when(item < schedule.items):
             kind = type(alpha)
             total = kind(0)
             for k in range(self.config.tile_k):
-                total += load_element(a, (row, 0), (0, k)) * load_element(b, (column, 0), (0, k))
-            values = [term and kind(load_element(term, (row, column))) for term in terms]
-            store_element(out, (row, column), self.epilogue.apply(total, alpha, beta, values))
+                total += load_element(x.a, (row, 0), (0, k)) * load_element(x.b, (column, 0), (0, k))
+            values = [term and kind(load_element(term, (row, column))) for term in x.terms]
+            store_element(x.out, (row, column), self.epilogue.apply(total, alpha, beta, values))

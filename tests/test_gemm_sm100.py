@@ -9,7 +9,7 @@ from products import check, normal, operands
 import cutekit
 from cutekit import sim
 from cutekit.gemm_sm100 import Config
-from cutekit.ops._cost_sm100 import MENU
+from cutekit.ops.gemm.heuristics._sm100 import MENU
 from cutekit.runtime import compile_kernel, target_for
 
 pytestmark = pytest.mark.only("sm100")

@@ -13,10 +13,8 @@ from tma_oracle import can_store, gmem_bytes, loaded, nest, random_plans, stored
 
 from cutekit import tma
 from cutekit.device import Barrier, Registers, lane_index, loop, shared_address, wait_for_stores, when
-from cutekit.device._memory import load_words, store_words
-from cutekit.device._threads import cluster_arrive, cluster_wait, one_lane
-from cutekit.device._tma import publish_shared_writes
-from cutekit.device._trace import operands, ptx
+from cutekit.device.ptx import load_words, operands, ptx, store_words
+from cutekit.device.sync import cluster_arrive, cluster_wait, elect_one, fence_proxy_async
 from cutekit.runtime import compile_kernel, target_for
 from cutekit.tensormap._encode import ask_driver
 from cutekit.tensormap._formats import FORMAT_NAMES, FORMATS, INTERLEAVES, OOB_FILLS, SWIZZLES
@@ -53,9 +51,9 @@ class Interpreter:
         barrier.initialize()
         for offset in loop(16 * lane_index(), SMEM, 512):
             store_words("shared", shared_address(offset), load_words("global", buffer + offset, 4))
-        publish_shared_writes()
+        fence_proxy_async()
         cluster_arrive(), cluster_wait()
-        with one_lane():
+        with elect_one():
             ptx("fence.proxy.tensormap::generic.acquire.sys [$0], 128;", program)
             ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier.address, expected)
             for i in loop(0, count):

@@ -14,7 +14,7 @@ from cutekit._bench._measure import OURS, Case, relative_error
 _CHECKED_ROWS = 64
 
 
-class Shape(NamedTuple):
+class Problem(NamedTuple):
     """`queries` is None if there are as many as keys."""
 
     batch: int
@@ -27,21 +27,21 @@ class Shape(NamedTuple):
 
 
 SHAPES = [
-    *(Shape(1, length, 6, 1, 128, True) for length in (1024, 4096, 16384, 65536)),
-    Shape(4, 4096, 32, 8, 128, True),
-    Shape(2, 8192, 16, 16, 128, False),
-    Shape(4, 4096, 32, 32, 64, False),
+    *(Problem(1, length, 6, 1, 128, True) for length in (1024, 4096, 16384, 65536)),
+    Problem(4, 4096, 32, 8, 128, True),
+    Problem(2, 8192, 16, 16, 128, False),
+    Problem(4, 4096, 32, 32, 64, False),
 ]
 # The problems on which AMD's Composable Kernel reports its FP8 attention.
 PREFILL_SHAPES = [
-    *(Shape(1, 1024 << doublings, 6, 1, 128, True) for doublings in range(8)),
-    Shape(1, 65536, 16, 1, 128, True),
-    Shape(1, 37200, 40, 40, 128, False),
+    *(Problem(1, 1024 << doublings, 6, 1, 128, True) for doublings in range(8)),
+    Problem(1, 65536, 16, 1, 128, True),
+    Problem(1, 37200, 40, 40, 128, False),
 ]
-DECODE_SHAPES = [Shape(batch, keys, 32, 8, 128, False, 1) for batch, keys in ((1, 4096), (1, 65536), (64, 4096))]
+DECODE_SHAPES = [Problem(batch, keys, 32, 8, 128, False, 1) for batch, keys in ((1, 4096), (1, 65536), (64, 4096))]
 
 
-def operands(shape: Shape, fp8: bool) -> tuple[Tensor, ...]:
+def operands(shape: Problem, fp8: bool) -> tuple[Tensor, ...]:
     """Random normal q, k and v. For FP8, their e4m3 forms, descales and sequence starts follow."""
     sizes = [(shape.queries or shape.keys, shape.heads), *[(shape.keys, shape.kv_heads)] * 2]
     plain = [torch.randn(shape.batch, *size, shape.size, dtype=torch.bfloat16, device="cuda") for size in sizes]
@@ -53,7 +53,7 @@ def operands(shape: Shape, fp8: bool) -> tuple[Tensor, ...]:
     return *plain, *quantized, *descales, starts
 
 
-def error(shape: Shape, result: Tensor, *inputs: Tensor) -> float:
+def error(shape: Problem, result: Tensor, *inputs: Tensor) -> float:
     """Against float64, on rows from all along the last sequence."""
     q, k, v = (x[-1].double() for x in inputs[3:6] or inputs)
     if descales := inputs[6:9]:
@@ -68,7 +68,7 @@ def error(shape: Shape, result: Tensor, *inputs: Tensor) -> float:
     return relative_error(result.view(inputs[0].shape)[-1, rows] / norms, expected / norms)
 
 
-def case(group: str, shape: Shape, all_peers: bool) -> Case:
+def case(group: str, shape: Problem, all_peers: bool) -> Case:
     """One problem. The group's name says whether it is in FP8, and whether it goes through `cu_seqlens`."""
     fp8, causal, queries = "fp8" in group, shape.causal, shape.queries or shape.keys
 

@@ -9,7 +9,7 @@ from torch import Tensor
 import cutekit
 from cutekit._bench._measure import OURS, Case, relative_error
 from cutekit._bench.copies import same_bytes
-from cutekit._gemm_scales import SCALE_BLOCK
+from cutekit._kernels.gemm.scales import SCALE_BLOCK
 from cutekit.ops._tensors import dtype_name
 
 # Rows, columns, type, granularity and whether to transpose.

@@ -1,1 +1,1 @@
-"""The torch-facing calls: each validates its tensors, chooses a configuration and launches. Use them from `cutekit`."""
+"""The torch-facing calls, one package for each. `_call_path` and `_dispatcher` serve them all."""

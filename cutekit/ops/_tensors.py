@@ -1,12 +1,19 @@
 """Checks on torch tensors that every operation needs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from numbers import Real
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
 
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)  # Any other subclass needs torch's dispatcher.
+HALF_TYPES = (torch.float16, torch.bfloat16)
+FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+NO_FP8_GRADIENT = (
+    "cutekit has no gradient through quantize or through FP8 operands. To train, use cutekit.gemm on 16-bit operands. "
+    "To keep a tensor frozen, quantise its detach()."
+)
 _OVERLAP_WORK = 100_000
 
 
@@ -23,6 +30,36 @@ def common_device(tensors: Mapping[str, torch.Tensor | None]) -> torch.device:
         if tensor.device != device:
             raise ValueError(f"{first} is on {device} but {name} is on {tensor.device}. Move them to one device.")
     return device
+
+
+def check_dense(tensors: Mapping[str, Any], required: Sequence[str]) -> None:
+    """Refuses any that is not a tensor with strides. Those that are not `required` may be None."""
+    for name, x in tensors.items():
+        if x is None and name not in required:
+            continue
+        if not isinstance(x, torch.Tensor) or x.layout is not torch.strided or x.is_nested:
+            kind = type(x).__name__ if not isinstance(x, torch.Tensor) else "nested tensor" if x.is_nested else x.layout
+            raise TypeError(f"{name} is a {kind}. Pass a dense torch.Tensor.")
+
+
+def check_allocated(name: str, tensor: torch.Tensor) -> None:
+    """Refuses a tensor whose storage does not hold all its elements."""
+    if tensor.is_meta or not tensor.numel():
+        return
+    storage = tensor.untyped_storage()
+    held = storage.nbytes() if storage.data_ptr() else 0
+    if held < (needed := tensor.storage_offset() * tensor.element_size() + span_bytes(tensor)):
+        raise ValueError(
+            f"{name} needs {needed} bytes of storage and has {held}. Its memory was freed or never allocated, as FSDP "
+            "does to a sharded parameter. Make the call while the tensor holds its data."
+        )
+
+
+def as_number(name: str, value: Any, alternative: str = "") -> float:
+    """A Python or NumPy number as a float."""
+    if not isinstance(value, Real):
+        raise TypeError(f"{name} is a {type(value).__name__}. Pass a number{alternative}.")
+    return float(value)
 
 
 def span_bytes(tensor: torch.Tensor) -> int:

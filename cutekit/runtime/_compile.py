@@ -1,6 +1,7 @@
 """Turns a kernel into an artifact, from its configuration alone."""
 
 import base64
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -20,6 +21,8 @@ _PACKAGE = Path(__file__).parent.parent
 _NOT_IN_KERNELS = {"_bench", "_commands", "ops", "sim", "views"}
 _SYMBOL = "cutekit_launch"
 _TRACING = threading.RLock()  # The DSL keeps its tracing state in globals.
+# A fork waits for the compilation in progress. Otherwise the child would inherit a held lock and half-traced state.
+os.register_at_fork(before=_TRACING.acquire, after_in_parent=_TRACING.release, after_in_child=_TRACING.release)
 
 
 class Kernel(Protocol):
@@ -45,8 +48,9 @@ def compile_kernel(kernel: Kernel, arch: str) -> Artifact:
     """
     if not all(module.partition(".")[0] in ("builtins", "cutekit") for module in _modules(kernel)):
         return _build(kernel, arch)
-    key = f"{toolchain()} {arch} {type(kernel).__module__}.{kernel!r}"
-    return _decode(_cache.read_or_build(key, lambda: _encode(_build(kernel, arch))))
+    with _TRACING:  # It also covers the entry's file lock, which a forked child must not inherit.
+        key = f"{toolchain()} {arch} {type(kernel).__module__}.{kernel!r}"
+        return _decode(_cache.read_or_build(key, lambda: _encode(_build(kernel, arch))))
 
 
 def _modules(value: Any) -> Iterator[str]:
@@ -76,11 +80,22 @@ def toolchain() -> str:
     return f"{sources.hexdigest()} {versions} {settings} {platform.machine()} {features}"
 
 
+@contextlib.contextmanager
+def dump_folder() -> Iterator[str]:
+    """A temporary folder, by a path that needs no quoting. The DSL pastes it into its pass pipeline unescaped."""
+    with tempfile.TemporaryDirectory() as folder:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            yield f"/proc/{os.getpid()}/fd/{descriptor}"
+        finally:
+            os.close(descriptor)
+
+
 def _build(kernel: Kernel, arch: str) -> Artifact:
     from cutlass import cute
 
-    with _TRACING, tempfile.TemporaryDirectory() as folder:
-        options = f"--enable-tvm-ffi --gpu-arch {arch} --keep-ptx --keep-cubin --dump-dir '{folder}'"
+    with _TRACING, dump_folder() as folder:
+        options = f"--enable-tvm-ffi --gpu-arch {arch} --keep-ptx --keep-cubin --dump-dir {folder}"
         compiled = cute.compile(kernel, *kernel.arguments(), cute.runtime.make_fake_stream(), options=options)
         host = Path(folder, "host.o")
         compiled.export_to_c(str(host), _SYMBOL)

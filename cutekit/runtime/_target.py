@@ -11,11 +11,12 @@ from typing import Any
 import torch
 
 from cutekit.runtime._artifact import Artifact
-from cutekit.runtime._compile import Kernel, compile_kernel
+from cutekit.runtime._compile import _TRACING, Kernel, compile_kernel
 
 _ARCHS = {(9, 0): "sm_90a", (10, 0): "sm_100a"}
 _empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-_override: ContextVar["Target | None"] = ContextVar("cutekit_target", default=None)
+_override: ContextVar["Target | None"] = ContextVar("cutekit_target")
+_override_everywhere: list["Target | None"] = [None]
 
 
 class _ThreadState(threading.local):
@@ -33,6 +34,8 @@ class DeviceError(RuntimeError):
 class Target:
     """One GPU. A stand-in, such as the simulator, overrides `link` and `launch`."""
 
+    simulated = False
+
     def __init__(self, device: torch.device, arch: str, sm_count: int, name: str) -> None:
         self.device = device
         self.arch = arch
@@ -40,12 +43,11 @@ class Target:
         self.name = name
         self._index = device.index if device.type == "cuda" else None
         self._functions: dict[Kernel, Callable[..., None]] = {}
-        self._linking = threading.Lock()
 
     def load(self, kernel: Kernel) -> Callable[..., None]:
         """The kernel's host function, compiled and linked on first use."""
         if kernel not in self._functions:
-            with self._linking:
+            with _TRACING:
                 if kernel not in self._functions:
                     self._functions[kernel] = self.link(compile_kernel(kernel, self.arch))
         return self._functions[kernel]
@@ -101,18 +103,25 @@ class Target:
 
 
 @contextlib.contextmanager
-def use_target(target: Target) -> Iterator[Target]:
-    """Sends this thread's calls on tensors of `target.device` to `target`."""
-    token = _override.set(target)
-    try:
+def use_target(target: Target, all_threads: bool = False) -> Iterator[Target]:
+    """Sends this thread's calls on tensors of `target.device` to `target`, or every thread's that has no other."""
+    with contextlib.ExitStack() as undo:
+        if all_threads:
+            _override_everywhere.append(target)
+            undo.callback(_override_everywhere.remove, target)
+        else:
+            undo.callback(_override.reset, _override.set(target))
         yield target
-    finally:
-        _override.reset(token)
+
+
+def overriding_target() -> Target | None:
+    """The target that `use_target` has set for this thread."""
+    return _override.get(_override_everywhere[-1])
 
 
 def target_for(device: torch.device) -> Target:
     """The target that runs kernels on tensors of `device`. Raises `DeviceError` if there is none."""
-    target = _override.get()
+    target = overriding_target()
     return target if target is not None and target.device == device else _gpu(device)
 
 
@@ -120,7 +129,7 @@ def current_gpu() -> Target:
     """The target of torch's current CUDA device."""
     if not torch.cuda.is_available():
         raise DeviceError(_why_no_gpu())
-    return _gpu(torch.device("cuda", torch.cuda.current_device()))
+    return target_for(torch.device("cuda", torch.cuda.current_device()))
 
 
 @functools.cache

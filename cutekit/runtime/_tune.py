@@ -64,4 +64,6 @@ def fastest(key: str, alternatives: Callable[[], Sequence[Callable[[], object]]]
             seconds = race(dict(enumerate(map(capture, repeated))), _ROUNDS)
         return str(min(seconds, key=seconds.__getitem__)).encode()
 
+    if target.simulated and target.device.type == "cuda":  # A program written for a GPU runs on, with the first.
+        return 0
     return int(_cache.read_or_build(f"tuned {toolchain()} {target.name} {target.sm_count} {key}", measure))

@@ -10,8 +10,8 @@ from cuda.bindings.driver import CUstream
 from cutlass import Int64, cute
 
 from cutekit import device as d
-from cutekit.device._memory import store_words
-from cutekit.device._tcgen05 import instruction_descriptor
+from cutekit.device.mma import instruction_descriptor
+from cutekit.device.ptx import store_words
 from cutekit.runtime import target_for
 
 ROWS, COLUMNS, DEPTH = 128, 32, 64

@@ -6,8 +6,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Int64, cute
 
 from cutekit import device as D
-from cutekit.device._threads import sync_threads
-from cutekit.device._tma import publish_shared_writes
+from cutekit.device.sync import fence_proxy_async, named_barrier_sync
 from cutekit.runtime import target_for
 
 FP8 = "float8_e4m3fn"
@@ -47,11 +46,11 @@ class Transpose:
             barrier.initialize()
             barrier.expect(source_map.plan)
             source_map.load(source.address, barrier.address, (0, 0))
-        sync_threads(32 * self.warps, 1)
+        named_barrier_sync(32 * self.warps, 1)
         barrier.wait()
         D.transpose_fp8(source, target, warp, self.warps, accumulator_order=self.accumulator_order)
-        publish_shared_writes()
-        sync_threads(32 * self.warps, 1)
+        fence_proxy_async()
+        named_barrier_sync(32 * self.warps, 1)
         with D.when(warp == 0):
             target_map.store(target.address, (0, 0))
             D.wait_for_stores()

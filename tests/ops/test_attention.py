@@ -100,7 +100,7 @@ def test_any_softmax_scale(device, scale):
 
 
 def test_views_of_a_packed_qkv_are_not_copied(device, monkeypatch):
-    monkeypatch.setattr("cutekit.ops._attention_call.copy", None)
+    monkeypatch.setattr("cutekit.ops.attention._call.copy", None)
     packed = torch.randn(2, 60, 3, 2, 128, device=device).to(BF16)
     check(*packed.unbind(2))
     check(*packed[0].unbind(1), **varlen(device, [25, 35], [25, 35]))
@@ -156,7 +156,7 @@ STARTS = torch.tensor([0, 8], dtype=torch.int32)
         (tensors(dtype=torch.float32), TypeError, "bfloat16, float16 or float8_e4m3fn"),
         (tensors(dtype=torch.float8_e5m2), TypeError, "float8_e5m2"),
         (tensors() | {"v": torch.zeros(1, 8, 2, 64).half()}, TypeError, "one type"),
-        (tensors() | {"k": None}, TypeError, "k is not a dense tensor"),
+        (tensors() | {"k": None}, TypeError, "k is a NoneType. Pass a dense"),
         (tensors() | {"v": tensors()["v"].to("meta")}, ValueError, "one device"),
         (tensors() | {"q": tensors()["q"].requires_grad_()}, NotImplementedError, "no backward pass"),
         (tensors(**PACKED, cu_seqlens_q=STARTS), ValueError, "Pass both"),

@@ -6,10 +6,11 @@ import pytest
 import torch
 from attention_reference import FP8, assert_right, error, random_qkv, reference, starts
 
-from cutekit._attention._kernel import AttentionKernel
-from cutekit.ops._attention_call import Options, run
-from cutekit.ops._attention_checks import Inputs, Problem
-from cutekit.ops._attention_choice import TILES, Choice, choose
+from cutekit._kernels.attention.kernel import AttentionKernel
+from cutekit._kernels.attention.operands import Operands
+from cutekit.ops.attention._call import ATTENTION, Options
+from cutekit.ops.attention._checks import Problem
+from cutekit.ops.attention._choice import TILES, Choice, choose
 from cutekit.runtime import compile_kernel
 
 pytestmark = pytest.mark.only("sm90")
@@ -22,8 +23,9 @@ def tile(dtype, size, is_small):
 
 
 def attend(choice, q, k, v, causal=False, cu_seqlens_q=None, cu_seqlens_k=None):
-    inputs = Inputs(q, k, v, cu_seqlens_q, cu_seqlens_k, None, None, None)
-    return run(inputs, None, (1.0, 1.0), Options(causal, None, True, choice))
+    inputs = Operands(q, k, v, cu_seqlens_q, cu_seqlens_k)
+    done = Operands(*ATTENTION.run(inputs, (q.shape[-1] ** -0.5, 1.0), Options(causal, None, True, choice)))
+    return done.out, done.lse
 
 
 def name(config):

@@ -5,9 +5,10 @@ import pytest
 import torch
 
 import cutekit
-from cutekit._copy_strided import StridedCopy
-from cutekit._copy_tma import TmaCopy
-from cutekit.ops import _copy
+from cutekit._kernels.copy.strided import StridedCopy
+from cutekit._kernels.copy.tma import TmaCopy
+from cutekit.ops.copy import _choice
+from cutekit.ops.copy._api import COPY
 from cutekit.runtime import DeviceError, compile_kernel
 
 DTYPES = [torch.uint8, torch.int16, torch.int32, torch.int64]
@@ -27,10 +28,9 @@ def check(device, dtype, shape, source, target, offsets=(0, 0)):
     out, memory = view(device, dtype, shape, target, offsets[1])
     want = memory.clone()
     want.as_strided(shape, target, out.storage_offset()).copy_(src)
-    _copy._jobs.clear()
     assert cutekit.copy(src, out) is out
     assert torch.equal(memory, want), (dtype, shape, source, target, offsets)
-    return next(iter(_copy._jobs.values())).launches[0].kernel
+    return _choice.launches(src, out)[0].kernel
 
 
 @pytest.mark.only("sm90")
@@ -107,10 +107,10 @@ def test_random_views(device):
 
 @pytest.mark.only("sm90")
 def test_a_tensor_too_large_for_one_launch_is_copied_in_parts(device, monkeypatch):
-    monkeypatch.setattr(_copy, "_MAX_ELEMENTS", 500)
+    monkeypatch.setattr(_choice, "_MAX_ELEMENTS", 500)
     check(device, torch.int16, (37, 41), (1, 37), (43, 1))
-    assert len(next(iter(_copy._jobs.values())).launches) > 3
-    _copy._jobs.clear()
+    assert len(_choice.launches(torch.ones(41, 37).T, torch.ones(37, 41))) > 3
+    COPY.forget()
 
 
 @pytest.mark.sm90

@@ -107,11 +107,11 @@ def test_more_than_two_to_the_31_elements(shape):
 
 
 def test_autotuning_is_right_and_is_remembered(monkeypatch):
-    from cutekit.ops import _gemm_call
+    from cutekit.ops.gemm._choice import GEMM
     from cutekit.runtime import _tune
 
     a, b = operands(512, 1024, 2048, "cuda")
     first = check(a, b, config="autotune")
-    _gemm_call._calls.clear()
+    GEMM.forget()
     monkeypatch.setattr(_tune, "race", lambda *_: pytest.fail("timed a second time"))
     assert torch.equal(check(a, b, config="autotune"), first)

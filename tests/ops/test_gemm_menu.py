@@ -5,11 +5,11 @@ import torch
 from products import check, operands
 
 import cutekit
-from cutekit.ops import _cost_sm90
-from cutekit.ops._gemm_call import describe
-from cutekit.ops._gemm_checks import Inputs
-from cutekit.ops._gemm_choice import candidates
-from cutekit.ops._gemm_launch import arguments, kernel_for
+from cutekit._kernels.gemm.operands import Operands
+from cutekit.ops.gemm._checks import Options
+from cutekit.ops.gemm._choice import describe
+from cutekit.ops.gemm._launch import tma_launch
+from cutekit.ops.gemm.heuristics import _sm90, candidates, kernel_for
 from cutekit.runtime import Target, compile_kernel, use_target
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
@@ -25,8 +25,8 @@ def problem(m, n, k, dtype=BF16, block_scaled=False, out=None, c=None, bias=None
     scales = (
         (empty(m, blocks[0], dtype=torch.float32), empty(*blocks, dtype=torch.float32)) if block_scaled else (None,) * 2
     )
-    inputs = Inputs(empty(m, k, dtype=dtype), empty(n, k, dtype=dtype).T, *scales, c, bias)
-    return describe(inputs, out, 1.0, (None, None, False, None))[1]
+    tensors = Operands(empty(m, k, dtype=dtype), empty(n, k, dtype=dtype).T, out, *scales, c, bias)
+    return describe(tensors, Options())[0]
 
 
 def kernel(problem, config):
@@ -47,33 +47,32 @@ def test_a_sweep_of_m_needs_at_most_a_dozen_kernels(target, n, k):
 def test_every_candidate_can_launch_within_the_stated_workspace(shape, sm_count):
     m, n, _ = shape
     for p in (problem(*shape), problem(*shape, out=empty(n, m).T), problem(*shape, E4M3, block_scaled=True)):
-        for config, microseconds, _ in _cost_sm90.candidates(p, sm_count):
-            _, workspace = arguments(p.transposed() if config.swap else p, config, kernel(p, config), sm_count)
+        for config, microseconds, _ in _sm90.candidates(p, sm_count):
+            workspace = tma_launch(p, config, sm_count).workspace_bytes
             assert microseconds > 0 and workspace <= max(sm_count, 2) * 192 * 192 * 4
 
 
-@pytest.mark.parametrize(("size", "config"), [(s, c) for s, menu in _cost_sm90.MENUS.items() for c in menu], ids=str)
+@pytest.mark.parametrize(("size", "config"), [(s, c) for s, menu in _sm90.MENUS.items() for c in menu], ids=str)
 def test_no_hopper_kernel_spills(size, config):
-    takes_block_scales = _cost_sm90._is_narrow(config) or not config.swap
+    takes_block_scales = _sm90._is_narrow(config) or not config.swap
     p = problem(512, 512, 512) if size == 2 else problem(512, 512, 512, E4M3, block_scaled=takes_block_scales)
     assert compile_kernel(kernel(p, config), "sm_90a").stack_bytes == 0
 
 
-@pytest.mark.parametrize("config", _cost_sm90.MENUS[2], ids=str)
+@pytest.mark.parametrize("config", _sm90.MENUS[2], ids=str)
 def test_every_hopper_kernel_can_load_operands_that_are_contiguous_along_m_and_n(config):
-    inputs = Inputs(empty(512, 512).T, empty(512, 512), None, None, None, None)
-    loads = kernel(describe(inputs, None, 1.0, (None, None, False, None))[1], config).loads
+    loads = kernel(describe(Operands(empty(512, 512).T, empty(512, 512)), Options())[0], config).loads
     assert [load.plan.bytes_per_tile for load in loads] == [2 * x * (config.tile_k or 64) for x in config.tile]
 
 
 @pytest.mark.sm90
-@pytest.mark.parametrize("config", _cost_sm90.MENUS[2], ids=str)
+@pytest.mark.parametrize("config", _sm90.MENUS[2], ids=str)
 def test_every_hopper_kernel_is_right_on_the_card(config):
     check(*operands(3000, 2904, 424, "cuda", majors="mn"), config=config)
 
 
 @pytest.mark.sm90
-@pytest.mark.parametrize("config", _cost_sm90.MENUS[1], ids=str)
+@pytest.mark.parametrize("config", _sm90.MENUS[1], ids=str)
 def test_every_hopper_fp8_kernel_is_right_on_the_card(config):
     scale_a, scale_b = (torch.rand(shape, device="cuda") + 0.5 for shape in ((3001, 1), (1, 2904)))
     check(*operands(3001, 2904, 424, "cuda", E4M3), scale_a=scale_a, scale_b=scale_b, config=config)
@@ -86,8 +85,8 @@ def test_every_hopper_fp8_kernel_is_right_on_the_card(config):
 )
 def test_the_largest_tile_offered_for_an_epilogue_does_not_spill(given):
     p = problem(512, 512, 512, **given)
-    offered = [kernel(p, candidate.config) for candidate in _cost_sm90.candidates(p, 132, whole_menu=True)]
-    assert compile_kernel(max(offered, key=lambda k: k.sum_registers), "sm_90a").stack_bytes == 0
+    offered = [kernel(p, candidate.config) for candidate in _sm90.candidates(p, 132, whole_menu=True)]
+    assert compile_kernel(max(offered, key=lambda k: k.accumulator_registers), "sm_90a").stack_bytes == 0
 
 
 @pytest.mark.parametrize(
@@ -101,13 +100,13 @@ def test_the_largest_tile_offered_for_an_epilogue_does_not_spill(given):
     ids=str,
 )
 def test_a_grid_is_padded_or_cut_to_what_the_gpcs_hold(shape, cluster, ctas):
-    p, config = problem(*shape, 4096), _cost_sm90.Config((64, 48), warpgroups=1, cluster=cluster)
-    assert arguments(p, config, kernel(p, config), 132)[0].ctas == ctas
+    p, config = problem(*shape, 4096), _sm90.Config((64, 48), warpgroups=1, cluster=cluster)
+    assert tma_launch(p, config, 132).params.ctas == ctas
 
 
 def test_wide_tiles_are_swapped_only_if_tma_can_store_them_and_no_block_scales_apply():
     def stores(p):
-        offered = [candidate.config for candidate in _cost_sm90.candidates(p, 132, whole_menu=True)]
+        offered = [candidate.config for candidate in _sm90.candidates(p, 132, whole_menu=True)]
         return {kernel(p, config).spec.epilogue.store for config in offered if config.tile[1] > 64}
 
     shape = 328, 5888, 1024

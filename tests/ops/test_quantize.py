@@ -89,7 +89,8 @@ def test_zeros_nan_and_infinity(device, granularity):
     x[5, 7] = -math.inf
     q, scale = cutekit.quantize(x, granularity)
     restored = q.float() * spread(scale, x, granularity)
-    assert q[5, 7].float() == -448 and restored[5, 7] == -math.inf and (~restored.isfinite()).sum() == 1
+    assert q[5, 7].float() == -448 and restored[5, 7] == -math.inf and scale.isinf().sum() == 1
+    assert torch.equal(restored.isfinite(), spread(scale, x, granularity).isfinite().expand(x.shape))
 
 
 @hopper

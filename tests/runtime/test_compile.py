@@ -1,4 +1,7 @@
 import dataclasses
+import multiprocessing
+import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,12 +12,12 @@ from cutlass.cute import _tvm_ffi_args_spec_converter as converter
 
 import cutekit
 from cutekit import sim
-from cutekit._gemm import GemmSpec, Operand
-from cutekit.device._epilogue import Epilogue
+from cutekit._kernels.gemm.base import GemmSpec, OperandSpec
+from cutekit.device.epilogue import Epilogue
 from cutekit.gemm_sm90 import Config
 from cutekit.runtime import _compile, compile_kernel, target_for
 
-HALF = Operand("float16")
+HALF = OperandSpec("float16")
 
 
 def small_gemm(activation=None):
@@ -57,6 +60,29 @@ def test_users_code_stays_off_the_disk_and_compiles_from_any_thread(builds, tmp_
         double, square = pool.map(fresh, [small_gemm(lambda x: x + x), small_gemm(lambda x: x * x)])
     assert double.ptx != square.ptx
     assert not list(tmp_path.iterdir())
+
+
+def test_the_temporary_folder_may_have_any_name(tmp_path, monkeypatch):
+    (folder := tmp_path / 'o\'brien "x" {y}').mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    assert "wgmma" in fresh(small_gemm(lambda x: x + x)).ptx
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_forked_during_a_compilation_can_compile():
+    is_tracing = threading.Event()
+
+    def announce(x):
+        is_tracing.set()
+        return x
+
+    child = multiprocessing.get_context("fork").Process(target=fresh, args=[small_gemm(lambda x: -x)], daemon=True)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(fresh, small_gemm(announce))
+        assert is_tracing.wait(120)
+        child.start()
+    child.join(120)
+    assert child.exitcode == 0
 
 
 @dataclasses.dataclass(frozen=True)

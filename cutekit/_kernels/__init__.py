@@ -1,0 +1,1 @@
+"""The kernels, one package for each operator, assembled from `cutekit.device`."""

@@ -1,0 +1,1 @@
+"""The copy kernels: by TMA, and by threads for any strides."""

@@ -1,0 +1,32 @@
+"""The tensor cores: `mma` on tiles, and beneath it Hopper's wgmma and Blackwell's tcgen05 with its tensor memory."""
+
+from cutekit.device.mma._tcgen05 import (
+    Accumulator,
+    check_mma_shape,
+    commit,
+    fence_after_sync,
+    fence_before_sync,
+    instruction_descriptor,
+    tcgen05_mma,
+)
+from cutekit.device.mma._tiles import mma, torch_allows_tf32, wait_for_mma
+from cutekit.device.mma._tmem import TMEM_COLUMNS, TensorMemory
+from cutekit.device.mma._wgmma import WGMMA_ROWS, wait_for_wgmma, wgmma
+
+__all__ = [
+    "Accumulator",
+    "TMEM_COLUMNS",
+    "TensorMemory",
+    "WGMMA_ROWS",
+    "check_mma_shape",
+    "commit",
+    "fence_after_sync",
+    "fence_before_sync",
+    "instruction_descriptor",
+    "mma",
+    "tcgen05_mma",
+    "torch_allows_tf32",
+    "wait_for_mma",
+    "wait_for_wgmma",
+    "wgmma",
+]

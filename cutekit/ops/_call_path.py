@@ -1,0 +1,237 @@
+"""The one way from torch tensors to a kernel launch.
+
+An operator names its operands and says how to prepare a `Call`. Whatever depends only on shapes, strides, types and
+alignment is worked out once and cached, so that a later call only allocates its outputs and passes addresses.
+"""
+
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+import tvm_ffi
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from cutekit.ops._tensors import check_allocated, check_writable, overlaps, span_bytes
+from cutekit.runtime import Kernel, Target, target_for
+from cutekit.runtime._target import overriding_target
+
+ALIGNMENT = 16  # A prepared call may depend on each address modulo this.
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_MAX_CACHED = 16384
+
+
+class NewTensor(NamedTuple):
+    """An output that the call allocates, unless the caller gives it."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def like(cls, tensor: Tensor) -> "NewTensor":
+        """One with the shape, strides and type of a tensor, which may be on the meta device."""
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+
+class Launch(NamedTuple):
+    """A kernel that takes the arguments of `_kernels.arguments`, with its params.
+
+    `roles` names the operand that stands in each of the kernel's places, if they differ from the caller's order.
+    With `offsets`, the kernel is launched once for each tuple of byte offsets, which are added to its addresses.
+    """
+
+    kernel: Kernel
+    params: Any
+    workspace_bytes: int = 0
+    roles: Any = None
+    offsets: Sequence[Sequence[int]] = ()
+
+    def load(self, target: Target) -> Callable[[Sequence[Any], Sequence[int], Sequence[Any]], None]:
+        """Compiles the kernel. The result launches it, given the tensors, their addresses and the numbers."""
+        function, params, launch = target.load(self.kernel), tvm_ffi.convert(self.params), target.launch_with_workspace
+        size, offsets = self.workspace_bytes, self.offsets
+        reorder = self.roles and operator.itemgetter(*map(self.roles._fields.index, self.roles))
+
+        def start(tensors: Sequence[Any], addresses: Sequence[int], numbers: Sequence[Any]) -> None:
+            if reorder:
+                addresses = reorder(addresses)
+            if not offsets:
+                launch(function, tensors, (*addresses, *numbers, params), size)
+            for moves in offsets:
+                launch(function, tensors, (*map(operator.add, addresses, moves), *numbers, params), size)
+
+        return start
+
+
+@dataclass(frozen=True)
+class Call:
+    """What to do for tensors of one geometry. Mappings are keyed by operand name.
+
+    `fills` sets outputs to a value before the launches. `mutated` names other operands that the kernels write to.
+    With `substitute`, nothing else happens here: the call runs on the operands that it returns, such as aligned copies.
+    `is_current` is asked before each reuse, by a call that depends on one of torch's global settings.
+    """
+
+    launches: Sequence[Launch] = ()
+    new: Mapping[str, NewTensor] = field(default_factory=dict)
+    fills: Mapping[str, float] = field(default_factory=dict)
+    mutated: Sequence[str] = ()
+    substitute: Callable[[Any], Any] | None = None
+    is_current: Callable[[], bool] | None = None
+
+
+def needs_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether torch must see this call. Otherwise it skips the dispatcher, which costs more than all the rest."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+        or torch._C._are_functorch_transforms_active()
+        or torch.jit.is_tracing()
+        or forward_ad._current_level >= 0
+    ):
+        return True
+    return any(
+        type(x) not in _PLAIN_TYPES or x.is_neg() or x._is_zerotensor() or x.requires_grad and torch.is_grad_enabled()
+        for x in tensors
+        if x is not None
+    )
+
+
+class Operator:
+    """A call's operands, and the cache of what `prepare(operands, options, target)` has returned for them.
+
+    `operands` is a named tuple type. Those of `outputs` that the caller gives may overlap no other operand, except
+    that they may be the very same view as one of `in_place`. The methods take the tensors in the operands' order,
+    with None for any that is absent; `numbers`, which go to the kernel as they are; and hashable `options`.
+    Both return the tensors with the new outputs among them.
+    """
+
+    def __init__(
+        self,
+        operands: Any,
+        prepare: Callable[[Any, Any, Target], Call],
+        outputs: Sequence[str] = (),
+        in_place: Sequence[str] = (),
+    ) -> None:
+        self.operands, self.prepare, self.outputs, self.in_place = operands, prepare, outputs, in_place
+        self._cache: dict[Hashable, list[_Prepared]] = {}
+        self._cached = 0
+
+    def repeat(self, tensors: Sequence[Any], numbers: Sequence[Any], options: Hashable) -> Sequence[Any] | None:
+        """Runs the call if one like it has run without the dispatcher, and else returns None. Takes any input."""
+        if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+            return None
+        try:
+            _, addresses, prepared = self._find(tensors, options, True)
+        except (RuntimeError, TypeError):  # A tensor has no address, or an option no hash. The checks will say which.
+            return None
+        return prepared and prepared.run(tensors, addresses, numbers)
+
+    def run(self, tensors: Sequence[Any], numbers: Sequence[Any], options: Hashable) -> Sequence[Any]:
+        """Runs the call on real, dense tensors, preparing it first if need be."""
+        try:
+            key, addresses, prepared = self._find(tensors, options, False)
+        except TypeError:  # An option has no hash, which its check explains better.
+            _Prepared(self, self.operands(*tensors), options)
+            raise
+        if prepared is None:
+            prepared = _Prepared(self, self.operands(*tensors), options)
+            if self._cached >= _MAX_CACHED:
+                self.forget()
+            self._cache.setdefault(key, []).append(prepared)
+            self._cached += 1
+        return prepared.run(tensors, addresses, numbers)
+
+    def forget(self) -> None:
+        """Empties the cache."""
+        self._cache.clear()
+        self._cached = 0
+
+    def _find(self, tensors: Sequence[Any], options: Hashable, is_direct: bool) -> tuple[Any, list[int], Any]:
+        """The key, the addresses, and the prepared call or None. Every call runs this, so it is written for speed."""
+        key: tuple[Any, ...] = options, overriding_target(), torch.is_grad_enabled(), forward_ad._current_level
+        addresses, index = [0] * len(tensors), 0
+        for x in tensors:
+            if x is not None:
+                if is_direct and type(x) not in _PLAIN_TYPES:
+                    return key, addresses, None
+                addresses[index] = address = x.data_ptr()
+                key += index, x.size(), address % ALIGNMENT
+            index += 1  # noqa: SIM113
+        for prepared in self._cache.get(key, ()):
+            for index, matches, size, span in prepared.guards:
+                x = tensors[index]
+                if not matches(x) or x.untyped_storage().nbytes() < x.storage_offset() * size + span:
+                    break
+            else:
+                if (prepared.is_direct or not is_direct) and (prepared.is_current is None or prepared.is_current()):
+                    return key, addresses, prepared
+        return key, addresses, None
+
+
+class _Prepared:
+    """A `Call` with its kernels loaded and its names turned into indices, and the guards that say when it applies."""
+
+    def __init__(self, owner: Operator, tensors: Any, options: Hashable) -> None:
+        given = {name: x for name, x in tensors._asdict().items() if x is not None}
+        self._target = target = target_for(next(iter(given.values())).device)
+        outputs = [name for name in owner.outputs if name in given]
+        for name, x in given.items():
+            check_allocated(name, x)
+        for name in outputs:
+            check_writable(name, given[name])
+        call, at = owner.prepare(tensors, options, target), tensors._fields.index
+
+        self.guards = [
+            (at(name), _guard(x), x.element_size() * bool(x.numel()), span_bytes(x)) for name, x in given.items()
+        ]
+        self.is_direct, self.is_current = not needs_dispatcher(tensors), call.is_current
+        self._owner, self._options, self._substitute = owner, options, call.substitute
+        self._spans = {index: span for index, _, _, span in self.guards}
+        self._apart = [(at(out), at(name)) for out in outputs for name in given if name != out]
+        self._written = [at(name) for name in (*outputs, *call.mutated)]
+        self._new = [(at(name), *new) for name, new in call.new.items() if name not in given]
+        self._fills = [(at(name), value) for name, value in call.fills.items()]
+        self._starts = [launch.load(target) for launch in call.launches]
+
+    def run(self, given: Sequence[Any], addresses: list[int], numbers: Sequence[Any]) -> Sequence[Any]:
+        for out, other in self._apart:
+            distance = addresses[other] - addresses[out]
+            if -self._spans[other] < distance < self._spans[out]:
+                self._check_apart(given, out, other)
+        if self._substitute is not None:
+            return self._owner.run(self._substitute(self._owner.operands(*given)), numbers, self._options)
+        tensors = [*given]
+        for index, shape, strides, dtype in self._new:
+            tensors[index] = new = self._target.empty(shape, strides, dtype)
+            addresses[index] = new.data_ptr()
+        for index, value in self._fills:
+            tensors[index].fill_(value)
+        for index in self._written:
+            torch.autograd.graph.increment_version(tensors[index])
+        for start in self._starts:
+            start(tensors, addresses, numbers)
+        return tensors
+
+    def _check_apart(self, tensors: Sequence[Tensor], out: int, other: int) -> None:
+        names, in_place = self._owner.operands._fields, self._owner.in_place
+        views = {(x.data_ptr(), x.shape, x.stride(), x.dtype) for x in (tensors[out], tensors[other])}
+        if not (names[other] in in_place and len(views) == 1) and overlaps(tensors[out], tensors[other]):
+            raise ValueError(
+                f"{names[out]} overlaps {names[other]}, which would be overwritten while it is still being read. "
+                f"Pass a separate {names[out]}{''.join(f'; only {x} may be the very same view' for x in in_place)}."
+            )
+
+
+def _guard(tensor: Tensor) -> Callable[[Tensor], bool]:
+    """torch.compile's test that a tensor is like this one, which is several times faster than one in Python.
+
+    It compares the class, type, device, shape, strides and requires_grad, and all dispatch keys: the tensor's, such as
+    the negative bit, and the thread's, which show tracers and torch.func's transforms.
+    """
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check

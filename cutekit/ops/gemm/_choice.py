@@ -1,0 +1,95 @@
+"""Decides what a product launches. `gemm` and `explain_gemm` both ask `select`."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from cutekit import gemm_warps
+from cutekit._kernels.gemm.base import GemmConfig
+from cutekit._kernels.gemm.operands import Operands
+from cutekit.device.mma import torch_allows_tf32
+from cutekit.ops._call_path import Call, Launch, NewTensor, Operator
+from cutekit.ops._tensors import check_writable
+from cutekit.ops.gemm import _warps, heuristics
+from cutekit.ops.gemm._checks import Options, check
+from cutekit.ops.gemm._launch import tma_launch
+from cutekit.ops.gemm._problem import Problem
+from cutekit.ops.gemm._repack import needs_repacking, repacked
+from cutekit.runtime import Target
+from cutekit.runtime._tune import fastest
+
+AUTOTUNE = "autotune"
+_TIMED = 8
+
+
+class Selection(NamedTuple):
+    """There is no `launch` if the product is empty, or if the operands in `repack` must first be replaced.
+
+    `ranked` has the cost model's candidates, best first, if it made the choice.
+    """
+
+    problem: Problem
+    out: NewTensor
+    repack: tuple[str, ...] = ()
+    config: Any = None
+    launch: Launch | None = None
+    ranked: Sequence[heuristics.Candidate] = ()
+
+
+def describe(tensors: Operands, options: Options) -> tuple[Problem, NewTensor]:
+    """Checks a call's arguments, and gives its geometry and its output's."""
+    result = check(tensors, options.out_dtype, options.activation)
+    out = torch.empty(result.shape, dtype=result.dtype, device="meta") if tensors.out is None else tensors.out
+    check_writable("out", out)
+    return Problem.of(tensors._replace(out=out), result, options), NewTensor.like(out)
+
+
+def select(tensors: Operands, options: Options, target: Target) -> Selection:
+    """Nothing is compiled or launched, unless the config is "autotune"."""
+    (problem, out), config, ranked = describe(tensors, options), options.config, []
+    kind = heuristics.config_type(target)
+    if not (config is None or config == AUTOTUNE or isinstance(config, kind | gemm_warps.Config)):
+        raise TypeError(
+            f'config is {config!r}. On {target.name} pass None, "{AUTOTUNE}" or a {kind.__module__}.Config.'
+        )
+    if 0 in out.shape:
+        return Selection(problem, out)
+    if _warps.takes(problem, config):
+        return Selection(problem, out, (), *_warps.select(problem, config, target.sm_count, torch_allows_tf32()))
+    if repack := needs_repacking(problem):
+        return Selection(problem, out, repack)
+    if config == AUTOTUNE:
+        config = _autotune(problem, tensors, out, target)
+    elif config is None:
+        ranked = heuristics.candidates(problem, target)
+        config = ranked[0].config
+    return Selection(problem, out, (), config, tma_launch(problem, config, target.sm_count), ranked)
+
+
+def _autotune(problem: Problem, tensors: Operands, out: NewTensor, target: Target) -> GemmConfig:
+    """The fastest of the model's favourites, timed into a scratch output."""
+    configs = [candidate.config for candidate in heuristics.candidates(problem, target)[:_TIMED]]
+
+    def runs() -> list[Any]:
+        touched = tensors._replace(out=target.empty(*out))
+        addresses = [0 if x is None else x.data_ptr() for x in touched]
+        starts = [tma_launch(problem, config, target.sm_count).load(target) for config in configs]
+        return [functools.partial(start, touched, addresses, (1.0, 1.0)) for start in starts]
+
+    activation = getattr(problem.activation, "__qualname__", problem.activation)
+    return configs[fastest(f"{dataclasses.replace(problem, activation=activation)} {configs}", runs, target)]
+
+
+def _prepare(tensors: Operands, options: tuple[Any, ...], target: Target) -> Call:
+    tf32, chosen = torch_allows_tf32(), select(tensors, Options(*options), target)
+    if chosen.repack:
+        has_block_scales = bool(chosen.problem.scale_rows)
+        return Call(substitute=functools.partial(repacked, names=chosen.repack, has_block_scales=has_block_scales))
+    is_current = (lambda: torch_allows_tf32() == tf32) if tensors.a.dtype == torch.float32 else None
+    return Call([chosen.launch] if chosen.launch else [], {"out": chosen.out}, is_current=is_current)
+
+
+GEMM = Operator(Operands, _prepare, outputs=["out"], in_place=["c"])  # Its numbers are alpha and beta.

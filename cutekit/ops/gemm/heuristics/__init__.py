@@ -1,0 +1,23 @@
+"""The cost models that choose a GEMM's configuration. They ask each kernel about its registers and its stores."""
+
+from typing import Any
+
+from cutekit.ops.gemm._problem import Problem
+from cutekit.ops.gemm.heuristics import _sm90, _sm100
+from cutekit.ops.gemm.heuristics._common import OVERLAP_STEP, Candidate, count_slots, is_padded, kernel_for
+from cutekit.runtime import Target
+
+__all__ = ["OVERLAP_STEP", "Candidate", "candidates", "config_type", "count_slots", "is_padded", "kernel_for"]
+
+_MODELS = {"sm_90a": _sm90, "sm_100a": _sm100}  # Each has a `Config`, and `candidates(problem, sm_count)`.
+
+
+def config_type(target: Target) -> Any:
+    """The `Config` class of the target's architecture."""
+    return _MODELS[target.arch].Config
+
+
+def candidates(problem: Problem, target: Target) -> list[Candidate]:
+    """The configurations worth considering, best first."""
+    found = _MODELS[target.arch].candidates(problem, target.sm_count)
+    return sorted(found, key=lambda candidate: candidate.microseconds)

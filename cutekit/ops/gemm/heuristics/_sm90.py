@@ -1,0 +1,135 @@
+"""Hopper's menu of GEMM kernels, and the dozen of them that suit a product."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from cutekit.gemm_sm90 import Config
+from cutekit.ops.gemm._problem import Problem
+from cutekit.ops.gemm.heuristics._common import Candidate, count_slots, kernel_for
+from cutekit.ops.gemm.heuristics._sm90_model import LIMITS, Kernels, estimate
+
+_DOWN, _ACROSS, _SQUARE = (2, 1), (1, 2), (2, 2)
+_KERNELS_FOR_ALL_M = 12
+_TYPICAL_M = np.array([8, 16, 32, 48, *(m << shift for shift in range(7) for m in (64, 80, 96, 112)), 8192, 16384])
+_NARROW = 64
+_WORKSPACE_TOLL = 0.25  # µs that a workspace must save on the GPU, since it costs the host about 4 a call
+
+
+def _tiles(rows: int, widths: Sequence[int], cluster: tuple[int, int] = (1, 1), **fields: int) -> list[Config]:
+    teams = {} if fields.get("pingpong") or rows not in (64, 192) else {"warpgroups": rows // 64}
+    return [Config((rows, width), cluster=cluster, **teams, **fields) for width in widths]  # type: ignore[arg-type]
+
+
+# By the operands' bytes. Tiles are finer across than down, so the swapped ones are those that fit an odd M.
+MENUS = {
+    2: (
+        *_tiles(128, (192, 208), _DOWN, pingpong=True),
+        *_tiles(128, (128,), _ACROSS, pingpong=True),
+        *_tiles(192, (128,), _ACROSS, pingpong=True),
+        *_tiles(256, (128,), _ACROSS),
+        *_tiles(192, (128, 160, 176), _DOWN),
+        *_tiles(192, (96, 160, 192), _ACROSS),
+        *_tiles(128, (80, 96, 112, 128, 144, 160, 176, 208, 224, 256), _DOWN),
+        *_tiles(128, (112, 128, 192, 224), _ACROSS),
+        *_tiles(128, (64,), (1, 4)),
+        *_tiles(128, (112,), _SQUARE),
+        *_tiles(128, (96,), (3, 1)),
+        *_tiles(64, (96, 144), (3, 1), tile_k=128),
+        *_tiles(64, (64, 80, 128, 144), _DOWN, tile_k=128),
+        *_tiles(64, (128,), _ACROSS, tile_k=128),
+        *_tiles(64, (128,), _SQUARE, tile_k=128),
+        *_tiles(64, (48, 80, 112, 128), tile_k=128),
+        *_tiles(128, (160,), _ACROSS, swap=True, pingpong=True),
+        *_tiles(192, (112,), _ACROSS, swap=True, pingpong=True),
+        *_tiles(192, (48, 80), _ACROSS, swap=True),
+        *_tiles(128, (144,), _DOWN, swap=True),
+        *_tiles(128, (48, 112), _ACROSS, swap=True),
+        *_tiles(128, (80, 96), _SQUARE, swap=True),
+        *_tiles(64, (80,), _DOWN, swap=True, tile_k=128),
+        *_tiles(64, (48, 80), _ACROSS, swap=True, tile_k=128),
+        *_tiles(64, (64,), _SQUARE, swap=True, tile_k=128),
+        *_tiles(64, (16, 32, 64), swap=True, tile_k=128),
+        *_tiles(128, (32,), swap=True, tile_k=128),
+    ),
+    1: (
+        *_tiles(256, (128,), _ACROSS),
+        *_tiles(192, (128,), _DOWN),
+        *_tiles(192, (128,), _ACROSS),
+        *_tiles(128, (64, 96, 128, 144, 160), _DOWN),
+        *_tiles(128, (128, 192), _ACROSS),
+        *_tiles(64, (64, 80, 128), _DOWN),
+        *_tiles(64, (32, 48, 80, 96)),
+        *_tiles(192, (80,), _ACROSS, swap=True),
+        *_tiles(128, (160,), _DOWN, swap=True),
+        *_tiles(128, (48, 80, 96, 160), _ACROSS, swap=True),
+        *_tiles(64, (16, 32), swap=True),
+    ),
+}
+
+
+def _ways(kernels: Kernels, m: np.ndarray, sm_count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The splits to try: none; two ways within a cluster; and a few through the workspace. An impossible one is 1."""
+    tiles, slots = kernels.tiles(m), count_slots(kernels.ctas, sm_count)
+    most = np.clip(slots // np.where(tiles % slots, tiles % slots, slots), 1, np.maximum(1, kernels.steps // 4))
+    within = [np.where((kernels.ctas == 1) & (tiles < slots), np.minimum(most, count), 1) for count in (2, 4)]
+    splits = np.concatenate([np.ones_like(most), *within, most, np.ceil(most / 2), np.minimum(most, 4)], axis=-1)
+    return splits, np.isin(np.arange(splits.shape[-1]), (1, 2))
+
+
+def _dozen(problem: Problem, menu: tuple[Config, ...], sm_count: int) -> tuple[Config, ...]:
+    """Greedily picks the kernels that together give the least geometric mean time over the typical values of M."""
+    kernels, m = Kernels.of(problem, menu), _TYPICAL_M.astype(float)[:, None, None]
+    times, _ = estimate(kernels, m, *_ways(kernels, m, sm_count), sm_count)
+    logs, chosen = np.log(times.min(-1)), list[int]()
+    best = np.full((len(logs), 1), np.inf)
+    for _ in range(_KERNELS_FOR_ALL_M):
+        totals = np.minimum(best, logs).sum(0)
+        totals[chosen] = np.inf
+        chosen.append(int(totals.argmin()))
+        best = np.minimum(best, logs[:, chosen[-1], None])
+    return tuple(menu[i] for i in chosen)
+
+
+@functools.cache
+def _oriented(size: int, transposed: bool, tall: bool, can_swap: bool) -> tuple[Config, ...]:
+    """A narrow swapped tile lies along the shorter side. For any other, `swap` is relative to the output's major."""
+    menu = (c for c in MENUS[size] if can_swap or _is_narrow(c) or not c.swap)
+    return tuple(dataclasses.replace(c, swap=not tall if _is_narrow(c) else c.swap != transposed) for c in menu)
+
+
+def _is_narrow(config: Config) -> bool:
+    return config.swap and config.cluster == (1, 1) and config.tile[1] <= _NARROW
+
+
+@functools.lru_cache(maxsize=256)
+def _offered(problem: Problem, sm_count: int, whole_menu: bool) -> tuple[Config, ...]:
+    """The kernels that suit a problem whose M has been made a typical one."""
+    transposed = problem.out.is_column_major
+    upright = problem.transposed() if transposed else problem
+    # A wide swapped tile needs TMA to store it, and would have a block scale for each of its columns.
+    can_swap = upright.store(tile_columns=128) == "tma" and problem.out.element_bytes == 2 and not problem.scale_rows
+    oriented = _oriented(problem.a.element_bytes, transposed, problem.n <= _NARROW, can_swap)
+    seen = problem, problem.transposed()
+    menu = tuple(c for c in oriented if not kernel_for(seen[c.swap], c).may_spill)
+    return menu if whole_menu else _dozen(problem, menu, sm_count)
+
+
+def candidates(problem: Problem, sm_count: int, whole_menu: bool = False) -> Iterator[Candidate]:
+    """Each useful split of the dozen kernels that suit this N and K. They are the same for every M."""
+    # Along a column-major output, whether M ends on 16 bytes decides how it is stored.
+    typical_m = int(_TYPICAL_M[-1]) + problem.out.is_column_major * bool(problem.m * problem.out.element_bytes % 16)
+    menu = _offered(dataclasses.replace(problem, m=typical_m), sm_count, whole_menu)
+    kernels, m = Kernels.of(problem, menu), np.array(problem.m, float)
+    splits, in_cluster = _ways(kernels, m, sm_count)
+    times, limits = estimate(kernels, m, splits, in_cluster, sm_count)
+    times += _WORKSPACE_TOLL * ((splits > 1) & ~in_cluster)
+    tiles = kernels.tiles(m) * kernels.ctas
+    for i, listed in enumerate(menu):
+        ways = {(int(n), bool(n > 1 and in_cluster[j])): j for j, n in enumerate(splits[i])}
+        for (count, is_in_cluster), j in ways.items():
+            config = dataclasses.replace(listed, splits=count, reduce_in="cluster" if is_in_cluster else "workspace")
+            reason = f"bound by {LIMITS[limits[i, j]]}; its tiles make {tiles[i, 0] / sm_count:.2f} waves"
+            yield Candidate(config, float(times[i, j]), reason)

@@ -1,0 +1,5 @@
+"""`cutekit.kernel`."""
+
+from cutekit.ops.kernel._api import kernel
+
+__all__ = ["kernel"]

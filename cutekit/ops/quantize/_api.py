@@ -1,0 +1,107 @@
+"""`cutekit.quantize`, and `torch.ops.cutekit.quantize`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutekit._kernels.gemm.scales import SCALE_BLOCK
+from cutekit._kernels.quantize.kernel import Operands
+from cutekit.ops._call_path import Call, NewTensor, Operator, needs_dispatcher
+from cutekit.ops._dispatcher import Args, Rules, TorchOperator
+from cutekit.ops._tensors import FP8_TYPES, HALF_TYPES, NO_FP8_GRADIENT, check_dense
+from cutekit.ops.copy import copy
+from cutekit.ops.quantize._choice import launches
+from cutekit.runtime import Target
+
+_GRANULARITIES = ("tensor", "row", "column", "1x128", "128x128")
+_SOURCE_TYPES = (*HALF_TYPES, torch.float32)
+
+
+def quantize(
+    x: Tensor, granularity: str = "row", *, dtype: torch.dtype = torch.float8_e4m3fn, transpose: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Returns `(q, scale)`, where `q` is `x / scale` in FP8 and each scale maps its group's largest magnitude to FP8's.
+
+    A group of zeros gets the scale 1. A NaN makes its group's scale and values NaN. An infinity makes its group's
+    scale infinite, so that nothing computed from the group is finite. A backward pass through `q` raises.
+
+    Args:
+        x: (..., R, C) in float16, bfloat16 or float32, with any strides.
+        granularity: what shares a float32 scale, and so the scales' shape: "tensor", (); "row", (..., R, 1); "column",
+            (..., 1, C); "1x128", (..., R, ⌈C/128⌉); or "128x128", (..., ⌈R/128⌉, ⌈C/128⌉).
+        dtype: torch.float8_e4m3fn or torch.float8_e5m2.
+        transpose: quantises `x.mT` instead, in the same pass. `q` is contiguous either way, except that for "column"
+            it is column-major, which is how `gemm` wants its second operand.
+    """
+    is_transposed = transpose != (granularity == "column")
+    options = "row" if granularity == "column" else granularity, dtype
+    done = None if is_transposed else QUANTIZE.repeat((x, None, None, None), (), options)
+    if done is None:
+        _check(x, granularity, dtype)
+        tensors = Operands(x.mT if is_transposed else x)
+        done = (x, *_quantize(tensors.x, *options)) if needs_dispatcher(tensors) else QUANTIZE.run(tensors, (), options)
+    _, q, scale, *_ = done
+    return (q.mT, scale.mT) if granularity == "column" else (q, scale)
+
+
+def _check(x: Tensor, granularity: str, dtype: torch.dtype) -> None:
+    check_dense({"x": x}, required=["x"])
+    if x.dtype not in _SOURCE_TYPES:
+        raise TypeError(f"x is {x.dtype}. Convert it to one of {', '.join(map(str, _SOURCE_TYPES))}.")
+    if dtype not in FP8_TYPES:
+        raise TypeError(f"dtype is {dtype!r}. Use one of {', '.join(map(str, FP8_TYPES))}.")
+    if granularity not in _GRANULARITIES:
+        raise ValueError(f"granularity is {granularity!r}. Use one of {', '.join(map(repr, _GRANULARITIES))}.")
+    if x.dim() < 2:
+        raise ValueError(f"x has shape {tuple(x.shape)}. Pass (..., rows, columns); x[None] makes a vector one row.")
+
+
+def _outputs(x: Tensor, granularity: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """1×128 scales are column-major, since a GEMM reads those of neighbouring rows together."""
+    *batch, rows, columns = x.shape
+    down, across = ((extent + SCALE_BLOCK - 1) // SCALE_BLOCK for extent in (rows, columns))
+    if granularity == "1x128":
+        scale = x.new_empty((across, *batch, rows), dtype=torch.float32).movedim(0, -1)
+    else:
+        shape = () if granularity == "tensor" else (*batch, rows, 1) if granularity == "row" else (*batch, down, across)
+        scale = x.new_empty(shape, dtype=torch.float32)
+    return x.new_empty(x.shape, dtype=dtype), scale
+
+
+def _prepare(tensors: Operands, options: tuple[str, torch.dtype], target: Target) -> Call:
+    x = tensors.x
+    _check(x, *options)
+    q, scale = _outputs(torch.empty(x.shape, device="meta"), *options)
+    new = {"q": NewTensor.like(q), "scale": NewTensor.like(scale)}
+    if not x.numel():
+        return Call(new=new, fills={"scale": 1})
+    found = launches(x, q, scale, options[0])
+    if found is None:
+        return Call(substitute=lambda given: Operands(copy(given.x.detach())))
+    if len(found) == 1:
+        return Call(found, new)
+    return Call(found, new | {"maxima": new["scale"]}, fills={"maxima": 0})
+
+
+class _Quantize(Rules):
+    schema = "quantize(Tensor x, str granularity, ScalarType dtype) -> (Tensor, Tensor)"
+
+    def run(self, args: Args) -> tuple[Tensor, Tensor]:
+        done = Operands(*QUANTIZE.run(Operands(args.x), (), (args.granularity, args.dtype)))
+        return done.q, done.scale
+
+    def fake(self, args: Args) -> tuple[Tensor, Tensor]:
+        return _outputs(args.x, args.granularity, args.dtype)
+
+    def why_no_gradient(self, args: Args) -> str:
+        return NO_FP8_GRADIENT
+
+    def save(self, ctx: Any, args: Args, output: Any) -> Mapping[str, Tensor]:
+        ctx.mark_non_differentiable(output[1])
+        return {}
+
+
+QUANTIZE = Operator(Operands, _prepare)
+_quantize = TorchOperator(_Quantize())
