@@ -13,7 +13,7 @@ from cutlass import Float32, Int32, Int64, const_expr, cute
 from cutekit._kernels.arguments import Arguments, example_arguments
 from cutekit._kernels.gemm.operands import Operands
 from cutekit._kernels.gemm.scales import SCALE_BLOCK, BlockScales, Side
-from cutekit.device.epilogue import Batch, Epilogue, EpilogueArguments, Matrix, Output, SplitKPartials, Strides
+from cutekit.device.epilogue import Batch, Epilogue, EpilogueArguments, Matrix, Output, SplitKPartials, Strides, Terms
 from cutekit.device.pipeline import Load, Producer
 from cutekit.device.ptx import ELEMENT_BYTES, Value, loop, minimum, select, when
 from cutekit.device.scheduler import Schedule, TileOrigin, TileScheduler, Work
@@ -111,7 +111,8 @@ class GemmParams(NamedTuple):
     a: MapExtents
     b: MapExtents
     out: MapExtents
-    strides: Sequence[Strides]  # of each of the `Operands`
+    out_strides: Strides
+    term_strides: Sequence[Strides]  # of each of the epilogue's `Terms`
     schedule: Schedule
     ctas: Value
     cluster_splits: Value  # CTAs that add their sums within a cluster, or 1
@@ -220,11 +221,11 @@ class GemmKernel:
 
     def arguments(self) -> tuple[Any, ...]:
         """Examples of the run-time arguments. The numbers are alpha and beta."""
-        extents, strides = MapExtents.example(self.loads[0].plan), (Strides.example(),) * len(Operands._fields)
+        extents, strides = MapExtents.example(self.loads[0].plan), Strides.example()
         count = Int32(0)
         params = GemmParams(
-            count, count, extents, extents, extents, strides, Schedule.example(), count, count,
-            (Prefetch(count, count),) * 2, (Int64(0),) * 2,
+            count, count, extents, extents, extents, strides, (strides,) * len(Terms._fields), Schedule.example(),
+            count, count, (Prefetch(count, count),) * 2, (Int64(0),) * 2,
         )  # fmt: skip
         return example_arguments(Operands, (Float32(0), Float32(0)), params)
 
@@ -236,8 +237,8 @@ class GemmKernel:
             TmaTensor.bind(self.loads[1].plan, at.b, params.b),
             TmaTensor.bind(self.out_plan, at.out, params.out) if const_expr(self.out_plan is not None) else None,
         )
-        matrices = Operands(*map(Matrix, at, params.strides))
-        args = EpilogueArguments(params.rows, params.columns, matrices.out, matrices.terms, alpha, beta)
+        out, terms = Matrix(at.out, params.out_strides), Terms(*map(Matrix, at.terms, params.term_strides))
+        args = EpilogueArguments(params.rows, params.columns, out, terms, alpha, beta)
         self.kernel(tensors, args, params, workspace).launch(  # type: ignore[attr-defined]
             grid=(params.ctas, 1, 1),
             block=(self.threads, 1, 1),

@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from cutekit._kernels.gemm.base import GemmConfig, GemmKernel, GemmParams, Prefetch
-from cutekit._kernels.gemm.operands import NAMES
+from cutekit._kernels.gemm.operands import NAMES, Operands
 from cutekit.device.epilogue import Strides
 from cutekit.device.scheduler import NO_LAST_START, Schedule
 from cutekit.device.sync import MAX_CLUSTER
@@ -35,9 +35,9 @@ def launch_of(problem: Problem, kernel: Any, params: Any, workspace_bytes: int, 
     return Launch(kernel, params, workspace_bytes, NAMES.swapped() if swap else None, offsets if offsets[1:] else ())
 
 
-def kernel_strides(problem: Problem) -> tuple[Strides, ...]:
+def kernel_strides(problem: Problem) -> Operands:
     """Each operand's strides, as the kernels take them."""
-    return tuple(Strides(*byte_strides(view, 2)[:4]) for view in problem.views)
+    return Operands(*(Strides(*byte_strides(view, 2)[:4]) for view in problem.views))
 
 
 def _params(problem: Problem, config: GemmConfig, kernel: GemmKernel, sm_count: int) -> tuple[GemmParams, int]:
@@ -68,13 +68,15 @@ def _params(problem: Problem, config: GemmConfig, kernel: GemmKernel, sm_count: 
     ctas = schedule.items if in_cluster else min(schedule.items, slots) * cluster.size
     if is_padded(ctas, splits, min(problem.m, problem.n), sm_count):
         ctas = int(count_slots(cluster.size, sm_count)) * cluster.size
+    strides = kernel_strides(problem)
     params = GemmParams(
         problem.m,
         problem.n,
         a,
         b,
         out,
-        kernel_strides(problem),
+        strides.out,
+        tuple(strides.terms),
         schedule,
         ctas=ctas,
         cluster_splits=splits if in_cluster else 1,

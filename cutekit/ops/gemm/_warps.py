@@ -106,4 +106,4 @@ def _params(problem: Problem, config: Config) -> WarpGemmParams:
     # Elements go row by row, which is one panel as wide as the matrix.
     panel = problem.n if config.tile == (1, 1) else _PANEL
     schedule = Schedule.of(tiles, 1, (problem.batches[0], problem.batches[1]), panel, panel_axis=1)
-    return WarpGemmParams(problem.m, problem.n, problem.k, kernel_strides(problem), schedule)
+    return WarpGemmParams(problem.m, problem.n, problem.k, tuple(kernel_strides(problem)), schedule)
