@@ -41,16 +41,22 @@ class Kernel(Protocol):
 
 
 @functools.cache
-def compile_kernel(kernel: Kernel, arch: str) -> Artifact:
+def compile_kernel(kernel: Kernel, arch: str, lines: bool = False) -> Artifact:
     """Compiles `kernel` for `arch`, such as "sm_90a", or takes it from the cache. Needs no GPU.
 
     Code from outside cutekit can change without notice, so kernels that hold any are cached in memory only.
+    `lines` adds line information to the PTX.
     """
-    if not all(module.partition(".")[0] in ("builtins", "cutekit") for module in _modules(kernel)):
-        return _build(kernel, arch)
+    if holds_outside_code(kernel):
+        return _build(kernel, arch, lines)
     with _TRACING:  # It also covers the entry's file lock, which a forked child must not inherit.
-        key = f"{toolchain()} {arch} {type(kernel).__module__}.{kernel!r}"
-        return _decode(_cache.read_or_build(key, lambda: _encode(_build(kernel, arch))))
+        key = f"{toolchain()} {arch} {type(kernel).__module__}.{kernel!r}" + f" lines in {_PACKAGE}" * lines
+        return _decode(_cache.read_or_build(key, lambda: _encode(_build(kernel, arch, lines))))
+
+
+def holds_outside_code(kernel: Kernel) -> bool:
+    """Whether any of the kernel's code is not cutekit's own."""
+    return not all(module.partition(".")[0] in ("builtins", "cutekit") for module in _modules(kernel))
 
 
 def _modules(value: Any) -> Iterator[str]:
@@ -91,11 +97,12 @@ def dump_folder() -> Iterator[str]:
             os.close(descriptor)
 
 
-def _build(kernel: Kernel, arch: str) -> Artifact:
+def _build(kernel: Kernel, arch: str, lines: bool = False) -> Artifact:
     from cutlass import cute
 
     with _TRACING, dump_folder() as folder:
         options = f"--enable-tvm-ffi --gpu-arch {arch} --keep-ptx --keep-cubin --dump-dir {folder}"
+        options += " --generate-line-info" * lines
         compiled = cute.compile(kernel, *kernel.arguments(), cute.runtime.make_fake_stream(), options=options)
         host = Path(folder, "host.o")
         compiled.export_to_c(str(host), _SYMBOL)

@@ -49,8 +49,12 @@ class Target:
         if kernel not in self._functions:
             with _TRACING:
                 if kernel not in self._functions:
-                    self._functions[kernel] = self.link(compile_kernel(kernel, self.arch))
+                    self._functions[kernel] = self.link(self.build(kernel))
         return self._functions[kernel]
+
+    def build(self, kernel: Kernel) -> Artifact:
+        """The kernel, compiled for this target."""
+        return compile_kernel(kernel, self.arch)
 
     def link(self, artifact: Artifact) -> Callable[..., None]:
         """Brings the artifact's host code into this process."""
