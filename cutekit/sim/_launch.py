@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from cutekit.sim._counters import Counters
 from cutekit.sim._findings import Finding
+from cutekit.sim._profile import Profile
 from cutekit.sim._timeline import Span, Timeline
 
 
@@ -24,6 +25,10 @@ class Launch:
     findings: list[Finding] = field(default_factory=list, repr=False)
     failed: bool = field(default=False, repr=False)
     counters: Counters | None = field(default=None, repr=False, compare=False)
+
+    def profile(self) -> Profile:
+        """Its memory traffic and waits, by source line. The device must have been made with `profile=True`."""
+        return Profile.of([self])
 
     def timeline(self, cta: tuple[int, int, int] = (0, 0, 0)) -> Timeline:
         """What each warp of one CTA did when. The device must have been made with `timeline=True`."""
