@@ -4,14 +4,15 @@ import contextlib
 import ctypes
 import functools
 import re
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from cutekit.runtime._compile import dump_folder
 from cutekit.sim import _host
 from cutekit.sim._link import CUDA_SYMBOL, link, runtime_libraries
+from cutekit.sim._source import source_lines
 
 _PTX_PATH = re.compile(r"dump-ptx-path='([^']*)'")
 _PASS = "cute-to-nvvm{"
@@ -41,6 +42,7 @@ def compiling_for(arch: str) -> Iterator[None]:
                 (ExternalBinaryModule.load_provider, "execution_engine_constructor", _load),
             ):
                 undo.enter_context(mock.patch.object(target, name, replacement))
+        undo.enter_context(source_lines())
         yield
 
 
@@ -57,7 +59,7 @@ def _load(object_code: bytes, libraries: Sequence[str], _use_jit_link: bool) -> 
 def _keeping_ptx(compile_module: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(compile_module)
     def compile_and_keep(compiler: Any, module: Any, pipeline: str, *args: Any, **kwargs: Any) -> Any:
-        with tempfile.TemporaryDirectory() as folder:
+        with dump_folder() as folder:
             if not _PTX_PATH.search(pipeline):
                 pipeline = pipeline.replace(_PASS, f"{_PASS}dump-ptx-path='{folder}/kernel' ")
             compiled = compile_module(compiler, module, pipeline, *args, **kwargs)

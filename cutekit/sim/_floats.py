@@ -17,6 +17,10 @@ class Format(NamedTuple):
 
 
 FORMATS = {
+    "e2m1": Format(4, 1, 0, 6.0),
+    "e2m3": Format(6, 3, 0, 7.5),
+    "e3m2": Format(6, 2, -2, 28.0),
+    "ue8m0": Format(8, 0, -127, 2.0**127),
     "e4m3": Format(8, 3, -6, 448.0),
     "e5m2": Format(8, 2, -14, 57344.0),
     "f16": Format(16, 10, -14, 65504.0),
@@ -43,12 +47,26 @@ def decode(patterns: Array, name: str) -> Array:
         return patterns.view(np.float64)
     if name == "tf32":
         return (patterns.view(np.uint32) & 0xFFFFE000).view(np.float32)
-    return _table(name).take(patterns.view(UNSIGNED[FORMATS[name].bits]))
+    if name == "e2m1":  # The earlier element is in the low half of a byte.
+        pairs = patterns.view(np.uint8)
+        return table(name).take(np.stack([pairs & 15, pairs >> 4], -1)).reshape(*pairs.shape[:-1], -1)
+    return table(name).take(patterns.view(UNSIGNED[max(8, FORMATS[name].bits)]))
 
 
 @functools.cache
-def _table(name: str) -> Array:
-    codes = np.arange(2 ** FORMATS[name].bits, dtype=np.uint32)
+def table(name: str) -> Array:
+    """The value of each bit pattern. A format of under 8 bits ignores the rest of its byte."""
+    if name == "ue4m3":
+        return np.tile(table("e4m3")[:128], 2)
+    form = FORMATS[name]
+    codes = np.arange(2**form.bits, dtype=np.uint32)
+    if name == "ue8m0":
+        return np.append(np.ldexp(1.0, np.arange(-127, 128)), np.nan).astype(np.float32)
+    if form.bits < 8:
+        exponent, fraction = np.divmod(np.arange(len(codes) // 2), 2**form.fraction_bits)
+        significand = (exponent > 0) + fraction / 2**form.fraction_bits
+        sizes = np.ldexp(significand, np.maximum(exponent - 1, 0) + form.min_exponent).astype(np.float32)
+        return np.tile(np.concatenate([sizes, -sizes]), 256 // len(codes))
     if name == "bf16":
         return (codes << 16).view(np.float32)
     if name == "e4m3":  # as float16 with its exponent's top bit clear, so scaled by 2^-8
@@ -60,6 +78,10 @@ def _table(name: str) -> Array:
 def encode(values: Array, name: str, rounding: str = "rn", finite: bool = False) -> Array:
     """The bit patterns of `values`, rounded once. With `finite`, what is too large becomes the largest value."""
     form = FORMATS[name]
+    if form.bits < 8:
+        return _encode_narrow(values, name)
+    if name == "ue8m0":
+        return _encode_exponent(values, rounding, finite)
     if finite:
         values = np.minimum(np.maximum(values, -form.largest), form.largest)
     if rounding != "rn" or name in ("e4m3", "e5m2", "tf32") or (name == "bf16" and values.itemsize > 4):
@@ -78,6 +100,23 @@ def encode(values: Array, name: str, rounding: str = "rn", finite: bool = False)
         patterns = (half >> 8 & 0x80 | half >> 7 & 0x7F).astype(np.uint8)
     patterns[np.isnan(values)] = 2 ** (form.bits - 1) - 1
     return patterns
+
+
+def _encode_narrow(values: Array, name: str) -> Array:
+    """These formats have no NaN and no infinity; NaN becomes the largest positive value."""
+    form = FORMATS[name]
+    values = _round(np.where(np.isnan(values), form.largest, values).clip(-form.largest, form.largest), form, "rn")
+    sign = 2 ** (form.bits - 1)
+    codes = (np.searchsorted(table(name)[:sign], np.abs(values)) + sign * np.signbit(values)).astype(np.uint8)
+    return codes[::2] | codes[1::2] << 4 if form.bits == 4 else codes
+
+
+def _encode_exponent(values: Array, rounding: str, finite: bool) -> Array:
+    """The power of two at or below the size of each value, or with "rp" at or above."""
+    powers, sizes = table("ue8m0")[:-1], np.abs(values)
+    codes = np.searchsorted(powers, sizes) if rounding == "rp" else np.searchsorted(powers, sizes, "right") - 1
+    codes = np.where(np.isinf(sizes), 255, codes).clip(0, 255 - finite)
+    return np.where(np.isnan(sizes), 255, codes).astype(np.uint8)
 
 
 def _round(values: Array, form: Format, rounding: str) -> Array:

@@ -2,12 +2,11 @@
 
 import functools
 import inspect
-import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from cutekit.runtime import Artifact
-from cutekit.runtime._compile import _TRACING
+from cutekit.runtime._compile import _TRACING, dump_folder
 from cutekit.sim import _arguments, _dsl, _host
 from cutekit.sim._link import link
 
@@ -35,8 +34,8 @@ class Compiled:
         from cutlass import cute
 
         args, kwargs = [_arguments.for_dsl(arg) for arg in args], {k: _arguments.for_dsl(v) for k, v in kwargs.items()}
-        with _TRACING, _dsl.compiling_for(arch), tempfile.TemporaryDirectory() as folder:
-            options = f"--gpu-arch {arch} --keep-ptx --generate-line-info --enable-assertions --dump-dir '{folder}'"
+        with _TRACING, _dsl.compiling_for(arch), dump_folder() as folder:
+            options = f"--gpu-arch {arch} --keep-ptx --generate-line-info --enable-assertions --dump-dir {folder}"
             self._function = cute.compile(function, *args, options=options, **kwargs)
             self._function.to()
         self.arch: str = arch

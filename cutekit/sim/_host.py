@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import math
 import struct
 import threading
 import zlib
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 
 from cutekit.sim import _tensormap
 from cutekit.sim._card import ARCHS, Card
-from cutekit.sim._errors import SimulationError, Unsupported
+from cutekit.sim._errors import Unsupported
 from cutekit.sim._launch import Launch
 from cutekit.sim._program import Program, program_of
 from cutekit.sim._ptx import parse
@@ -25,7 +26,7 @@ _FATBIN = struct.Struct("<IHHQ")  # a magic number, a version, this header's siz
 _TRAILER = struct.Struct("<8sQ")  # after a fatbin: a mark, and the size of the compressed PTX that follows
 _FATBIN_MAGIC, _PTX_MARK = 0xBA55ED50, b"cutekit1"
 _COOPERATIVE, _CLUSTER_DIMENSION = 2, 4
-_NO_DEVICE = 100  # cudaErrorNoDevice
+_NO_DEVICE, _COOPERATIVE_LAUNCH_TOO_LARGE = 100, 720  # in cudaError_t
 _ARGUMENTS = 12  # the most that any of these functions takes; reading more than were passed is harmless
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * _ARGUMENTS)
 _NO_EFFECT = {
@@ -130,7 +131,7 @@ def _callback(name: str) -> Any:
             elif not hasattr(_Runtime, name):
                 raise Unsupported(f"The host code calls {name}, which the simulator does not provide.")
             elif not call.error:
-                getattr(_Runtime(call), name)(*args)
+                return getattr(_Runtime(call), name)(*args) or 0
         except BaseException as error:
             if not call:
                 return _NO_DEVICE
@@ -215,18 +216,20 @@ class _Runtime:
         )
         ctypes.memmove(result, _tensormap.encode(descriptor, address, self._card.arch), _tensormap.SIZE)
 
-    def cudaLaunchKernelEx(self, config: int, kernel: int, arguments: int, *_: int) -> None:
+    def cudaLaunchKernelEx(self, config: int, kernel: int, arguments: int, *_: int) -> int:
         *shape, shared_bytes, _stream, attributes, count = _CONFIG.unpack(ctypes.string_at(config, _CONFIG.size))
         program = self._program(kernel)
         given = ctypes.string_at(attributes, count * _ATTRIBUTE.size)
         settings = {kind: tuple(values) for kind, *values in _ATTRIBUTE.iter_unpack(given)}
         cluster = settings.get(_CLUSTER_DIMENSION, program.cluster)
         launch = Launch(program.entry.name, tuple(shape[:3]), tuple(shape[3:]), cluster, shared_bytes)
-        if settings.get(_COOPERATIVE, (0,))[0]:
-            self._require_resident(program, launch)
+        resident = self._card.sm_count * self._ctas_per_sm(program, math.prod(launch.block), shared_bytes)
+        if settings.get(_COOPERATIVE, (0,))[0] and math.prod(launch.grid) > resident:
+            return _COOPERATIVE_LAUNCH_TOO_LARGE  # Programs try such a launch, and expect the driver's answer.
         pointers = _read(arguments, ctypes.c_uint64, len(program.parameters))
         values = [ctypes.string_at(at, p.size) for at, p in zip(pointers, program.parameters, strict=True)]
         self._call.run(Request(program, launch, program.pack(values)))
+        return 0
 
     def _program(self, kernel: int) -> Program:
         ptx, name = _objects[kernel]
@@ -240,12 +243,3 @@ class _Runtime:
     def _ctas_per_sm(self, program: Program, threads: int, dynamic_bytes: int) -> int:
         static = sum(variable.size for variable in program.entry.variables if variable.space == "shared")
         return self._card.ctas_per_sm(max(threads, 1), static + dynamic_bytes)
-
-    def _require_resident(self, program: Program, launch: Launch) -> None:
-        (x, y, z), (width, height, depth) = launch.grid, launch.block
-        most = self._card.sm_count * self._ctas_per_sm(program, width * height * depth, launch.shared_bytes)
-        if x * y * z > most:
-            raise SimulationError(
-                f"A cooperative launch has {x * y * z} CTAs, and only {most} fit at once on {self._card.sm_count} SMs. "
-                "Launch fewer, or simulate more SMs."
-            )

@@ -17,7 +17,7 @@ from cutekit.sim._errors import Unsupported
 _SECTION = struct.Struct("<IIQQQQIIQQ")
 _SYMBOL = struct.Struct("<IBBHQQ")
 _SYMBOL_TABLE, _CODE, _LOADED_AND_EXECUTABLE = 2, 1, 6
-CUDA_SYMBOL = re.compile(r"_cu[A-Z]|_cuda|cuda_dialect_")
+CUDA_SYMBOL = re.compile(r"_cu[A-Z]|_cuda|cuda_dialect_(?!get_error_name)")
 # Each jumps to the address in the 8 bytes after it.
 _JUMPS = {"x86_64": bytes.fromhex("ff25020000009090"), "aarch64": bytes.fromhex("5000005800021fd6")}
 

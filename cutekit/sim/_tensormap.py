@@ -20,6 +20,21 @@ _TYPES = (*FORMAT_NAMES[:8], "float32_ftz", "float64", "bfloat16", *FORMAT_NAMES
 _SWIZZLES = (0, 32, 64, 128)
 _ATOMS = ("16B", "32B", "32B_flip_8B", "64B")
 _TF32 = 1 << 16
+# For tensormap.replace: the first bit of each field, its width, the step between modes, and what is taken off first.
+FIELDS = {
+    "global_address": (0, 64, 0, 0),
+    "rank": (68, 3, 0, 0),
+    "elemtype": (71, 4, 0, 0),
+    "interleave_layout": (75, 2, 0, 0),
+    "swizzle_mode": (77, 2, 0, 0),
+    "fill_mode": (79, 1, 0, 0),
+    "swizzle_atomicity": (83, 2, 0, 0),
+    "global_stride": (96, 32, 32, 0),
+    "global_dim": (256, 32, 32, 1),
+    "element_stride": (416, 3, 3, 1),
+    "box_dim": (440, 8, 8, 1),
+}
+_HIGH_STRIDE_BIT, _TF32_BIT = 224, 80
 
 
 @functools.lru_cache(maxsize=256)
@@ -54,6 +69,27 @@ def decode(data: bytes) -> tuple[TensorMap | Im2colMap, int, bool]:
     else:
         descriptor = TensorMap(*tensor, (row + 1, *((rest >> 8 * k & 255) + 1 for k in range(rank - 1))), **options)
     return descriptor, address, bool(flags & _TF32)
+
+
+def replace(data: bytes, field: str, mode: int, value: int) -> bytes:
+    """What `tensormap.replace` does."""
+    first, width, step, less = FIELDS[field]
+    changes = []
+    if field == "global_stride":
+        descriptor = decode(data)[0]
+        if value % 16 and mode + 1 < descriptor.rank and descriptor.global_dim[mode + 1] > 1:
+            raise SimulationError(f"tensormap.replace sets a stride of {value} bytes; TMA needs a multiple of 16.")
+        value //= 16
+        changes.append((_HIGH_STRIDE_BIT + 4 * mode, 4, value >> 32))
+    elif field == "elemtype":  # The instruction numbers tfloat32 and its flushing form as 11 and 12.
+        changes.append((_TF32_BIT, 1, value in (11, 12)))
+        value -= 4 if value in (11, 12) else 2 * (value > 12)
+    elif field != "global_dim" and not 0 <= value - less < 2**width:
+        raise SimulationError(f"tensormap.replace sets {field} to {value}; it takes {less} to {2**width - 1 + less}.")
+    bits = int.from_bytes(data, "little")
+    for at, count, new in [*changes, (first + step * mode, width, value - less)]:
+        bits = bits & ~(2**count - 1 << at) | new % 2**count << at
+    return bits.to_bytes(SIZE, "little")
 
 
 def _corner(word: int, count: int) -> tuple[int, ...]:

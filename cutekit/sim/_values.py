@@ -44,10 +44,12 @@ class Type(NamedTuple):
 
 
 INTEGERS = {f"{kind}{bits}": Type(f"{kind}{bits}", bits, f"{kind}{bits}") for kind in "bus" for bits in UNSIGNED}
-_FLOAT_BITS = {"e4m3": 8, "e5m2": 8, "f16": 16, "bf16": 16, "tf32": 32, "f32": 32, "f64": 64}
+_BYTE_FLOATS = ("e4m3", "e5m2", "e2m3", "e3m2", "e2m1", "ue8m0")  # Each has a byte to itself.
+_FLOAT_BITS = dict.fromkeys(_BYTE_FLOATS, 8) | {"f16": 16, "bf16": 16, "tf32": 32, "f32": 32, "f64": 64}
 FLOATS = {name: Type(name, bits, name) for name, bits in _FLOAT_BITS.items()} | {
-    f"{name}x2": Type(f"{name}x2", 2 * _FLOAT_BITS[name], name, 2) for name in ("e4m3", "e5m2", "f16", "bf16", "f32")
+    f"{name}x2": Type(f"{name}x2", 2 * _FLOAT_BITS[name], name, 2) for name in (*_BYTE_FLOATS, "f16", "bf16", "f32")
 }
+FLOATS["e2m1x2"] = Type("e2m1x2", 8, "e2m1", 2)
 TYPES = INTEGERS | FLOATS | {"pred": Type("pred", LANES, "pred"), "b128": Type("b128", 128, "b128")}
 U32, S32, U64, PRED = (TYPES[name] for name in ("u32", "s32", "u64", "pred"))
 

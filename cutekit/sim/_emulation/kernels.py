@@ -5,25 +5,30 @@ import dataclasses
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
-from cutekit.runtime import cache_dir
+from cutekit.runtime import Artifact, Kernel, cache_dir, compile_kernel
 from cutekit.sim import _dsl, _functions, _host
 from cutekit.sim._arguments import OnGpu
-from cutekit.sim._device import Device
+from cutekit.sim._device import Device, Settings
 from cutekit.sim._emulation import graphs, memory
 from cutekit.sim._emulation.patches import Patches
 from cutekit.sim._emulation.tensors import GPU
-from cutekit.sim._grid import Options
 from cutekit.sim._memory import Buffer
+
+_UNLISTED = 'If it is in a tensor that is on the CPU, move that to "cuda"; if in one that was freed, keep it alive.'
 
 
 class EmulatedDevice(Device):
     """A simulated GPU that stands in for cuda:0."""
 
-    def __init__(self, arch: str, options: Options) -> None:
-        super().__init__(arch, options)
+    def __init__(self, arch: str, **settings: Unpack[Settings]) -> None:
+        super().__init__(arch, **settings)
         self.device = GPU
+        self._options = self._options._replace(unlisted=_UNLISTED)
+
+    def build(self, kernel: Kernel) -> Artifact:
+        return compile_kernel(kernel, self.arch, True)  # All that is compiled here gets lines.
 
     def _buffers(self, tensors: Any) -> list[Buffer]:
         """cutekit's calls name their tensors. Other kernels may reach any allocation through a pointer."""
@@ -33,7 +38,7 @@ class EmulatedDevice(Device):
         execute = super()._execute
 
         def work() -> None:
-            launch = dataclasses.replace(request.launch, spans=[])  # A graph may run it again.
+            launch = dataclasses.replace(request.launch, spans=[], findings=[])  # A graph may run it again.
             execute(request._replace(launch=launch), buffers)
 
         graphs.submit(work)

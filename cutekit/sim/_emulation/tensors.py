@@ -8,12 +8,11 @@ passes and custom operators), the mode is turned on again.
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils import _device
+from torch.utils import _device, checkpoint
 
 from cutekit.sim._emulation import memory
 from cutekit.sim._emulation.patches import Patches
@@ -210,7 +209,7 @@ def _apart_from_gpu(tensor: torch.Tensor) -> torch.Tensor:
     return _to(tensor, CPU) if memory.is_on_gpu(tensor) else tensor
 
 
-def install(patches: Patches, in_new_thread: Callable[[], AbstractContextManager[Any]]) -> None:
+def install(patches: Patches) -> None:
     mode = Mode(patches)
     backward_on_gpu = threading.local()
 
@@ -233,7 +232,7 @@ def install(patches: Patches, in_new_thread: Callable[[], AbstractContextManager
         run = thread.run
 
         def run_emulated() -> None:
-            with mode, in_new_thread():
+            with mode:
                 run()
 
         thread.run = run_emulated  # type: ignore[method-assign]
@@ -242,5 +241,8 @@ def install(patches: Patches, in_new_thread: Callable[[], AbstractContextManager
     patches.wrap(torch.autograd, "_engine_run_backward", run_backward)
     for name in {"apply", "apply_boxed"} & set(vars(torch.autograd.function.BackwardCFunction)):
         patches.wrap(torch.autograd.function.BackwardCFunction, name, apply_backward)
+    # Checkpointing compares a tensor that it saved inside one of torch's calls with one that it looks at outside.
+    checks = {"default": lambda tensor: {"shape": tensor.shape, "dtype": tensor.dtype}}
+    patches.set(checkpoint, _allowed_determinism_checks_to_fns=checkpoint._allowed_determinism_checks_to_fns | checks)
     patches.wrap(threading.Thread, "start", start_thread)
     patches.enter_context(mode)

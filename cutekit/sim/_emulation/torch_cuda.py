@@ -149,6 +149,10 @@ def _for_cpu_too(original: Callable[..., None], *args: Any) -> None:
         original("cpu", args[1])
 
 
+def _profile_cpu(original: Callable[..., None], profiler: Any, *args: Any, **kwargs: Any) -> None:
+    original(profiler, *args, **kwargs | {"use_device": None, "use_cpu": True})
+
+
 def _eager(model: Any = None, **_: Any) -> Any:
     """In place of `torch.compile`, whose code for a GPU cannot run here."""
     return _eager if model is None else model
@@ -209,6 +213,7 @@ def install(patches: Patches, card: Card) -> None:
     patches.set(torch.version, cuda=torch.version.cuda or f"{_card.DRIVER_VERSION // 1000}.0")
     restorers = [(0, nothing, _restore), *torch.serialization._package_registry]
     patches.set(torch.serialization, _package_registry=restorers)
+    patches.wrap(torch.autograd.profiler.profile, "__init__", _profile_cpu)
     patches.wrap(torch, "set_autocast_enabled", _for_cpu_too)
     patches.wrap(torch, "set_autocast_dtype", _for_cpu_too)
     patches.callback(torch.set_autocast_dtype, "cpu", torch.get_autocast_dtype("cpu"))

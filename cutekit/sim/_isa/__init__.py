@@ -1,5 +1,7 @@
 """The instructions, by family. Importing a family registers its decoders; `_decode.py` says how to write one."""
 
-from cutekit.sim._isa import access, barriers, control, copies, floating, integer, lanes, mma, tcgen05, wgmma
+import importlib
+import pkgutil
 
-__all__ = ["access", "barriers", "control", "copies", "floating", "integer", "lanes", "mma", "tcgen05", "wgmma"]
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

@@ -1,5 +1,6 @@
 """Register budgets, launch control, hints, traps and printf."""
 
+import functools
 import re
 import struct
 
@@ -12,6 +13,7 @@ from cutekit.sim._isa.copies import deliver
 from cutekit.sim._values import ALL, TYPES, members
 from cutekit.sim._warp import Warp
 
+_DSL_ASSERTION = re.compile(r"\nLocation: .*\nAssertion Error:(.*)", re.S)  # what it prints before it traps
 _CONVERSION = re.compile(r"%([-+ #0]*\d*(?:\.\d+)?)(l*)h*([diuxXocfFeEgGsp%])")
 
 
@@ -40,7 +42,7 @@ def _cache_policy(i: Instruction) -> Step:
 @instruction("trap", "brkpt")
 def _trap(i: Instruction) -> Step:
     def step(w: Warp) -> None:
-        raise SimulationError("The kernel trapped, as it does when an assertion fails.")
+        raise SimulationError("The kernel trapped, as it does when an assertion fails.", kind="assertion")
 
     return step
 
@@ -97,26 +99,50 @@ def _query_cancel(i: Instruction) -> Step:
 @instruction("call")
 def _call(i: Instruction) -> Step:
     i.ignore("uni")
+    if i.operands[0] == "__assertfail":
+        return _failed_assertion(i)
     if i.operands[1:2] != ["vprintf"]:
-        raise i.unsupported("calls to functions other than printf")
+        raise i.unsupported("calls to functions other than printf and assert")
     result, (text, values) = i.target(), i.sources(2)
 
     def step(w: Warp) -> None:
         for lane, (text_at, values_at) in zip(members(w.mask), w.each(w.regs[text], w.regs[values]), strict=True):
-            print(_format(w, int(lane), text_at, values_at), end="")
+            printed = _format(w, int(lane), text_at, values_at)
+            if failed := _DSL_ASSERTION.fullmatch(printed):
+                raise _assertion_error(int(lane), failed[1])
+            print(printed, end="")
         w.regs[result] = 0
 
     return step
 
 
+def _failed_assertion(i: Instruction) -> Step:
+    text, *_ = i.sources(1)
+
+    def step(w: Warp) -> None:
+        lane = int(members(w.mask)[0])
+        raise _assertion_error(lane, _string(w, lane, w.one(w.regs[text])))
+
+    return step
+
+
+def _assertion_error(lane: int, text: str) -> SimulationError:
+    return SimulationError(
+        f"An assertion failed in lane {lane}: {text.strip() or 'it has no message'}", kind="assertion"
+    )
+
+
+def _data(w: Warp, lane: int, address: int) -> bytes:
+    memory, base = places.memory_at(w, "generic", address)
+    return memory.data[lane * memory.pitch :][address - base : memory.end].tobytes()
+
+
+def _string(w: Warp, lane: int, address: int) -> str:
+    return _data(w, lane, address).partition(b"\0")[0].decode(errors="replace")
+
+
 def _format(w: Warp, lane: int, text_at: int, values_at: int) -> str:
-    def data(address: int) -> bytes:
-        memory, base = places.memory_at(w, "generic", address)
-        return memory.data[lane * memory.pitch :][address - base : memory.end].tobytes()
-
-    def string(address: int) -> str:
-        return data(address).partition(b"\0")[0].decode(errors="replace")
-
+    data, string = functools.partial(_data, w, lane), functools.partial(_string, w, lane)
     used = 0
 
     def convert(found: re.Match[str]) -> str:

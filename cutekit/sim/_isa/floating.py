@@ -9,7 +9,7 @@ from cutekit.sim import _floats
 from cutekit.sim._decode import Instruction, Step, instruction
 from cutekit.sim._isa.elementwise import compute, test
 from cutekit.sim._isa.integer import COMPARISONS
-from cutekit.sim._values import FLOATS, UNSIGNED, Array, Type, interleave
+from cutekit.sim._values import ALL, FLOATS, S32, TYPES, U32, UNSIGNED, Array, Type, interleave
 
 Function = Callable[..., Array]
 
@@ -164,6 +164,10 @@ def _classify(i: Instruction) -> Step:
 
 @instruction("cvt")
 def _convert(i: Instruction) -> Step:
+    if i.take("rs"):
+        return _round_stochastically(i)
+    if i.take("scaled::n2::ue8m0"):
+        return _widen_and_scale(i)
     to_integer = _floats.ROUNDINGS.get(i.take("rni", "rzi", "rmi", "rpi")[:2])
     rounding, flushes = i.take(*_floats.ROUNDINGS), bool(i.take("ftz"))
     result, source = i.type(), i.type()
@@ -186,6 +190,47 @@ def _convert(i: Instruction) -> Step:
 
     encode = _encoder(i, result, rounding, flushes and result.name == "f32")
     return compute(i, result, [source] * (result.packed // source.packed), function, encode=encode)
+
+
+def _round_stochastically(i: Instruction) -> Step:
+    """Random bits are added to those that rounding drops, and a carry rounds away from zero."""
+    result, _ = FLOATS[i.need("f16x2", "bf16x2")], i.need("f32")
+    dropped = 2 ** (23 - _floats.FORMATS[result.element].fraction_bits) - 1
+
+    def function(high: Array, low: Array, random: Array) -> Array:
+        patterns = interleave((low, high))
+        moved = (patterns + (random.view(np.uint16) & dropped) & ALL - dropped).view(np.float32)
+        return np.where(np.isfinite(patterns.view(np.float32)), moved, patterns.view(np.float32))
+
+    return compute(i, result, [U32] * 3, function, encode=_encoder(i, result, "", False))
+
+
+def _widen_and_scale(i: Instruction) -> Step:
+    """s2f6 is a signed byte that counts 64ths."""
+    i.need("rn")
+    result, source = FLOATS[i.need("bf16x2")], i.need("e2m1x2", "s2f6x2")
+
+    def function(pair: Array, scales: Array) -> Array:
+        values = _floats.decode(pair, "e2m1") if source == "e2m1x2" else pair.view(np.int8) / 64
+        return values * _floats.decode(scales, "ue8m0").astype(np.float64)
+
+    kinds = [TYPES["u8" if source == "e2m1x2" else "u16"], TYPES["u16"]]
+    return compute(i, result, kinds, function, encode=_encoder(i, result, "", False))
+
+
+@instruction("cvt.pack.sat")
+def _pack_saturated(i: Instruction) -> Step:
+    """The first operand goes above the second, and a third fills what they leave of the 32 bits."""
+    name = i.qualifiers.pop(0)
+    i.ignore("s32", "b32")
+    bits = int(name[1:])
+    low = -(2 ** (bits - 1)) * (name[0] == "s")
+
+    def function(a: Array, b: Array, rest: Array | int = 0) -> Array:
+        a, b = (x.clip(low, low + 2**bits - 1).astype(np.int64) % 2**bits for x in (a, b))
+        return (np.asarray(rest, np.int64) << bits | a) << bits | b
+
+    return compute(i, U32, [S32, S32, U32][: len(i.operands) - 1], function)
 
 
 def _saturate(values: Array, kind: Type) -> Array:

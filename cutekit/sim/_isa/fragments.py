@@ -6,17 +6,26 @@ from typing import NamedTuple
 import numpy as np
 
 from cutekit.sim import _floats
-from cutekit.sim._grid import Cta
+from cutekit.sim._cta import Cta
 from cutekit.sim._values import LANES, UNSIGNED, Array, Type, Value, stack
 from cutekit.tensormap._formats import SWIZZLES
 from cutekit.tensormap._transfer import CHUNK
 
 K_BYTES = 32  # the depth of one wgmma or tcgen05.mma
+_PADDED = {"e2m1": 4, "e2m3": 6, "e3m2": 6}  # In shared memory, each 16 of these are packed into a chunk.
 
 
 def numbers(patterns: Array, kind: Type) -> Array:
     """Operand elements as floats, or as int32."""
-    return _floats.decode(patterns, kind.name) if kind.is_float else patterns.view(kind.dtype).astype(np.int32)
+    if kind.name == "e2m1":  # One to a byte, unlike e2m1x2.
+        return _floats.table("e2m1").take(patterns)
+    return _floats.decode(patterns, kind.element) if kind.is_float else patterns.view(kind.dtype).astype(np.int32)
+
+
+def widen(chunks: Array, bits: int) -> Array:
+    """A byte for each element, from chunks of 16 bytes that each start with 16 elements of 4 or 6 bits."""
+    packed = np.unpackbits(chunks.reshape(-1, CHUNK)[:, : 2 * bits], bitorder="little")
+    return np.packbits(packed.reshape(-1, bits), axis=1, bitorder="little").ravel()
 
 
 @functools.cache
@@ -54,7 +63,7 @@ class Fragment:
 
 
 class SharedMatrix(NamedTuple):
-    """An operand of `rows` by 32 bytes that a descriptor points to. `swizzle` is a key of `SWIZZLES`."""
+    """An operand of `rows` by `row_bytes` that a descriptor points to. `swizzle` is a key of `SWIZZLES`."""
 
     descriptor: int
     swizzle: tuple[int, str]
@@ -62,6 +71,7 @@ class SharedMatrix(NamedTuple):
     k_major: bool
     rows: int
     first_row: int = 0
+    row_bytes: int = K_BYTES
 
     def chunks(self, cta: Cta) -> Array:
         """The numbers of its 16-byte chunks, checked against the CTA's shared memory."""
@@ -69,9 +79,14 @@ class SharedMatrix(NamedTuple):
         cta.shared.check(low, high, False)
         return chunks
 
+    def data(self, cta: Cta) -> Array:
+        """The bytes of its chunks."""
+        return cta.shared.cells(CHUNK).take(_chunks(self)[0]).view(np.uint8)
+
     def read(self, cta: Cta) -> Array:
         """Its values, as rows by K."""
-        values = numbers(cta.shared.cells(CHUNK).take(_chunks(self)[0]), self.kind)
+        data = self.data(cta)
+        values = numbers(widen(data, _PADDED[self.kind.name]) if self.kind.name in _PADDED else data, self.kind)
         return values.reshape(self.rows, -1) if self.k_major else values.reshape(-1, self.rows).T
 
 
@@ -81,7 +96,7 @@ def _chunks(matrix: SharedMatrix) -> tuple[Array, int, int]:
     span, atom = matrix.swizzle
     pitch = span or CHUNK
     if matrix.k_major:
-        row, k = np.ogrid[matrix.first_row : matrix.first_row + matrix.rows, : K_BYTES // CHUNK]
+        row, k = np.ogrid[matrix.first_row : matrix.first_row + matrix.rows, : matrix.row_bytes // CHUNK]
         address = row // 8 * stride + row % 8 * pitch + k * (CHUNK if span else leading)
     else:
         size = matrix.kind.bits // 8

@@ -285,6 +285,47 @@ def _scan_bits(i: Instruction) -> Step:
     return _per_lane(i, kind if i.name == "brev" else U32, [kind], functions[i.name])
 
 
+@instruction("dp4a", "dp2a")
+def _dot(i: Instruction) -> Step:
+    """dp2a multiplies two 16-bit elements by the low or the high two bytes."""
+    count, first, signs = int(i.name[2]), 2 * (i.take("lo", "hi") == "hi"), (i.type().name[0], i.type().name[0])
+    a_type, b_type = TYPES[f"{signs[0]}{32 // count}"].dtype, TYPES[f"{signs[1]}8"].dtype
+
+    def function(a: Array, b: Array, c: Array) -> Array:
+        wide = a.view(a_type).reshape(-1, count).astype(np.int64)
+        return (wide * b.view(b_type).reshape(-1, 4)[:, first : first + count]).sum(1) + c
+
+    return compute(i, U32, [U32] * 3, function)
+
+
+@instruction("mul24", "mad24")
+def _multiply_24_bits(i: Instruction) -> Step:
+    shift, kind = 16 * (i.need("lo", "hi") == "hi"), i.type()
+    return _per_lane(
+        i,
+        kind,
+        [kind] * (2 + (i.name == "mad24")),
+        lambda a, b, c=0: (_low_bits(a, 24, kind) * _low_bits(b, 24, kind) >> shift) + c,
+    )
+
+
+@instruction("szext")
+def _extend(i: Instruction) -> Step:
+    clamp, kind = i.need("clamp", "wrap") == "clamp", i.type()
+    return _per_lane(i, kind, [kind, U32], lambda a, bits: _low_bits(a, min(bits, 32) if clamp else bits % 32, kind))
+
+
+def _low_bits(value: int, bits: int, kind: Type) -> int:
+    value %= 2**bits
+    return value - 2**bits * (kind.signed and 2 * value >= 2**bits > 1)
+
+
+@instruction("sad")
+def _add_distance(i: Instruction) -> Step:
+    kind = i.type()
+    return _per_lane(i, kind, [kind] * 3, lambda a, b, c: abs(a - b) + c)
+
+
 @instruction("bmsk")
 def _bit_mask(i: Instruction) -> Step:
     clamp, kind = i.need("clamp", "wrap") == "clamp", i.type()

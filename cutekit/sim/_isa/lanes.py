@@ -96,6 +96,21 @@ def _match(i: Instruction) -> Step:
     return step
 
 
+@instruction("match.all")
+def _match_all(i: Instruction) -> Step:
+    i.together(2)
+    kind = i.type()
+    (d, *verdicts), a = i.targets(), i.source(1, kind)
+
+    def step(w: Warp) -> None:
+        agree = len(set(w.each(w.regs[a]))) == 1
+        w.regs[d] = w.mask * agree
+        for p in verdicts:
+            w.regs[p] = w.mask * agree
+
+    return step
+
+
 @instruction("elect")
 def _elect(i: Instruction) -> Step:
     i.together(1)
