@@ -52,7 +52,15 @@ def test_every_candidate_can_launch_within_the_stated_workspace(shape, sm_count)
             assert microseconds > 0 and workspace <= max(sm_count, 2) * 192 * 192 * 4
 
 
-@pytest.mark.parametrize(("size", "config"), [(s, c) for s, menu in _sm90.MENUS.items() for c in menu], ids=str)
+@pytest.mark.parametrize(
+    ("size", "config"),
+    [
+        pytest.param(size, config, marks=[pytest.mark.slow] * (config.tile[0] * config.tile[1] < 128 * 192))
+        for size, menu in _sm90.MENUS.items()
+        for config in menu
+    ],
+    ids=str,
+)
 def test_no_hopper_kernel_spills(size, config):
     takes_block_scales = _sm90._is_narrow(config) or not config.swap
     p = problem(512, 512, 512) if size == 2 else problem(512, 512, 512, E4M3, block_scaled=takes_block_scales)
