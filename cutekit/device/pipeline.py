@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from cutlass import Boolean, Int32, Int64, cute
 
+from cutekit.device._refill import ring_at
 from cutekit.device.mma import commit, fence_after_sync, fence_before_sync
 from cutekit.device.ptx import Registers, SharedMemory, Value, loop, ptx, select, shared_address, when
 from cutekit.device.sync import (
@@ -104,8 +105,10 @@ class Pipeline:
         """A ring whose stages `writer_warps` warps fill with their own stores, in `Producer.write`."""
         if stages < 1 or consumer_warps < 1:
             raise ValueError(f"A pipeline needs a stage and a consumer; got {stages} and {consumer_warps} warps.")
-        offsets = tuple(memory.allocate(stages * tile.bytes, tile.alignment) for tile in tiles)
-        side, barriers = memory.allocate(4 * stages * side_words), memory.allocate(2 * stages * _BARRIER_BYTES)
+        offsets = tuple(memory.allocate(stages * t.bytes, t.alignment, f"tile{k}") for k, t in enumerate(tiles))
+        side = memory.allocate(4 * stages * side_words, name="words")
+        barriers = memory.allocate(stages * _BARRIER_BYTES, name="full")
+        memory.allocate(stages * _BARRIER_BYTES, _BARRIER_BYTES, "empty")
         return cls(
             stages, (), consumer_warps, Cluster(), side_words, offsets, side, barriers, tuple(tiles), writer_warps
         )
@@ -195,12 +198,17 @@ class Stage:
 
     def tile(self, which: int) -> SharedTile:
         """The tile of `loads[which]`."""
-        tile = self.pipeline.tiles[which]
-        return tile.at(self.pipeline._at(self.pipeline.tile_offsets[which]) + self.index * tile.bytes, self.index)
+        pipeline, tile = self.pipeline, self.pipeline.tiles[which]
+        address = pipeline._at(pipeline.tile_offsets[which]) + self.index * tile.bytes
+        if pipeline.loads:
+            ring_at(pipeline.barrier_offset).tile_addresses.append(address.ir_value())
+        return tile.at(address, self.index)
 
     def side_address(self, word: Value) -> Value:
         """Where a side word is."""
-        return self.pipeline._at(self.pipeline.side_offset) + (self.index * self.pipeline.side_words + word) * 4
+        address = self.pipeline._at(self.pipeline.side_offset) + (self.index * self.pipeline.side_words + word) * 4
+        ring_at(self.pipeline.barrier_offset).word_addresses.append(address.ir_value())
+        return address
 
 
 @dataclass(frozen=True, eq=False)
@@ -232,6 +240,7 @@ class EmptyStage(Stage):
     def load_words(self, word: Value, address: Value, count: int) -> None:
         """Starts copying a run of side words, which begins and ends on 16 bytes in both memories."""
         full = self.pipeline._full(self.index)
+        ring_at(self.pipeline.barrier_offset).copies_words = True
         text = f"cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], {4 * count}, [$2];"
         with elect_one():
             ptx(f"mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$0], {4 * count};", full)
@@ -334,12 +343,14 @@ class Consumer:
         return Stage(self.pipeline, stage)
 
     def release(self) -> None:
-        """Hands the oldest stage back to every producer that writes to it. This warp's reads must have finished.
+        """Hands the oldest stage back to every producer that writes to it. This warp's MMAs on it must have finished.
 
+        Ordinary loads need not have: if the kernel has any from these stages, a proxy fence comes first.
         If tcgen05 reads the stage, it goes back once the MMAs started so far have finished.
         """
         pipeline, lane = self.pipeline, lane_index() if self._lane is None else self._lane
         empty = pipeline._empty(self._oldest.state[0])
+        ring_at(pipeline.barrier_offset).fence()
         if pipeline.tcgen05 == "reads":
             commit(empty, pipeline.cluster, pipeline._sender_mask() if pipeline._senders() > 1 else None)
         else:

@@ -25,8 +25,11 @@ class SharedMemory:
     def __init__(self) -> None:
         self.bytes = 0
 
-    def allocate(self, size: int, alignment: int = 16) -> int:
-        """Reserves `size` bytes and returns their offset, which `shared_address` turns into an address."""
+    def allocate(self, size: int, alignment: int = 16, name: str = "") -> int:
+        """Reserves `size` bytes and returns their offset, which `shared_address` turns into an address.
+
+        The simulator's findings call them `name`, after the variable that the kernel's line assigns.
+        """
         offset = -(-self.bytes // alignment) * alignment
         if offset + size > SHARED_BYTES:
             raise ValueError(

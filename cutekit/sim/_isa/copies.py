@@ -33,7 +33,7 @@ def deliver(
     barrier: MBarrier,
     size: int = CHUNK,
     update: Update | None = None,
-    proxy: int = GENERIC,
+    proxy: int = ASYNC,
 ) -> None:
     """Starts a write of `data()` to `rows` of `size` bytes in a CTA's shared memory, which completes on `barrier`."""
     cta.require_running()
@@ -145,7 +145,9 @@ def _store_to_peer(i: Instruction) -> Step:
             for memory, rows, mask in target(w, lanes_with(barriers, barrier_at)):
                 require_own(memory, signalled.cta)
                 data = functools.partial(items.take, members(mask))
-                deliver(w, signalled.cta, np.broadcast_to(rows, mask.bit_count()), data, signalled, size, update)
+                deliver(
+                    w, signalled.cta, np.broadcast_to(rows, mask.bit_count()), data, signalled, size, update, GENERIC
+                )
 
     return step
 
