@@ -67,6 +67,7 @@ class Grid:
         self.memory = GlobalMemory(
             [*buffers, *(Buffer(name, at, end, (at, end)) for name, at, end in own)], options.unlisted
         )
+        self.memory.on_freed = self._use_freed
         self.random = random.Random(options.seed)
         self.flags = Signal(self, "a value in memory that nothing changes")
         self.flags.polled = True
@@ -101,6 +102,10 @@ class Grid:
         finally:
             self.launch.instructions = self.instructions
             self._close_timeline()
+
+    def _use_freed(self, buffer: Buffer) -> None:
+        message = f"The kernel uses {buffer.name}, which has been freed. A newer tensor may have its memory."
+        self.warp.report("freed-memory", message, "Keep a reference to each tensor whose address a kernel gets.")
 
     def recurs(self, *key: object) -> bool:
         """Whether a finding of this kind and these statements is known, in which case it is only counted.

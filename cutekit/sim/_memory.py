@@ -2,7 +2,7 @@
 
 import bisect
 import ctypes
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -81,6 +81,7 @@ class Buffer(NamedTuple):
     start: int
     end: int
     allocation: tuple[int, int]
+    freed: bool = False  # The program has let go of it, but torch's allocator would keep its memory mapped.
 
 
 class GlobalMemory:
@@ -91,6 +92,7 @@ class GlobalMemory:
 
     def __init__(self, buffers: Iterable[Buffer], unlisted: str = UNLISTED) -> None:
         self._unlisted = unlisted
+        self.on_freed: Callable[[Buffer], None] = lambda _: None
         merged: list[Buffer] = []
         buffers = list(buffers)
         self._allocations = [range(*buffer.allocation) for buffer in buffers]
@@ -120,6 +122,8 @@ class GlobalMemory:
         if index not in self._memories:
             self._memories[index] = _map(self._buffers[index], self._bases[index])
             self._memories[index].unlisted = self._unlisted
+            if (buffer := self._buffers[index]).freed and buffer.start <= address < buffer.end:
+                self.on_freed(buffer)
         return self._memories[index], self._bases[index]
 
     def written(self) -> dict[int, bytes]:

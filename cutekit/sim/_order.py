@@ -11,7 +11,7 @@ There is no actor 0. Its place in a clock holds the nominal time that timelines 
 import bisect
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
@@ -96,11 +96,3 @@ class Actors:
         if not self.grid.recurs(kind, *(statement_of(event) for _, event in cited)):
             sites = [self.site(*access) for access in cited]
             self.grid.found(KINDS[kind].error(message, kind=kind, advice=advice, sites=sites))
-
-
-def __getattr__(name: str) -> Any:
-    if name != "History":
-        raise AttributeError(name)
-    from cutekit.sim._history import History
-
-    return History

@@ -5,9 +5,9 @@ import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from cutekit.sim import _isa  # noqa: F401 (registers the decoders)
 from cutekit.sim._decode import Instruction, Slots, Step, bit_set
 from cutekit.sim._errors import Unsupported
-from cutekit.sim._isa import tma  # noqa: F401 (registers the decoders)
 from cutekit.sim._memory import SHARED_START
 from cutekit.sim._ptx import Entry, Statement, Variable
 from cutekit.sim._values import ALL, PRED
