@@ -228,6 +228,11 @@ class EmptyStage(Stage):
         address, full = self.tile(which).address, pipeline._in_leader(pipeline._full(self.index))
         tensor.load(address, full, origin, part, mask, policy, cluster.paired)
 
+    def barrier_for(self, which: int) -> Value:
+        """The barrier for a tile that the caller loads in pieces, whose bytes must add up to that of `loads[which]`."""
+        self._loaded.append(which)
+        return self.pipeline._full(self.index)
+
     def load_word(self, word: Value, address: Value, exists: Value = True) -> None:
         """Each lane that calls this starts copying four bytes into a side word, or zeroes it if not `exists`."""
         size = Int32(select(exists, 4, 0))
