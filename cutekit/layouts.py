@@ -4,8 +4,9 @@ Operations have CuTe's names, argument order and result nesting. Each takes a la
 an extent, `None` (CuTe's `_`), or a tuple of tilers. See docs/layouts.md.
 """
 
+from cutekit._algebra._atoms import CopyAtom, MmaAtom, TiledCopy, TiledMma
 from cutekit._algebra._coalesce import coalesce, coalesce_256, filter, filter_zeros
-from cutekit._algebra._compose import composition
+from cutekit._algebra._compose import composition, with_shape
 from cutekit._algebra._convert import from_array, from_dsl, to_dsl, to_numpy
 from cutekit._algebra._invert import (
     complement,
@@ -19,11 +20,14 @@ from cutekit._algebra._recast import downcast, recast, upcast
 from cutekit._algebra._structure import (
     append,
     compatible,
+    congruent,
     coshape,
     cosize,
     crd2idx,
     depth,
+    dice,
     flatten,
+    get,
     group,
     idx2crd,
     make_identity_layout,
@@ -31,10 +35,18 @@ from cutekit._algebra._structure import (
     make_layout_like,
     make_ordered_layout,
     prepend,
+    product_each,
     rank,
+    replace,
     select,
+    shape_div,
+    shape_mod,
     size,
     slice_and_offset,
+    take,
+    unflatten,
+    weakly_congruent,
+    zip_modes,
 )
 from cutekit._algebra._tile import (
     blocked_product,
@@ -51,10 +63,33 @@ from cutekit._algebra._tile import (
     zipped_divide,
     zipped_product,
 )
+from cutekit._paste._failures import diagnose
+from cutekit._paste._printouts import find_atoms
+from cutekit._paste._scan import Found, find_layouts
 from cutekit.core import Basis, E, Layout, LayoutError, Swizzle, SwizzledLayout, parse
 
 __all__ = [
     "Basis",
+    "MmaAtom",
+    "CopyAtom",
+    "TiledMma",
+    "TiledCopy",
+    "Found",
+    "find_layouts",
+    "find_atoms",
+    "diagnose",
+    "with_shape",
+    "take",
+    "get",
+    "replace",
+    "unflatten",
+    "zip_modes",
+    "dice",
+    "product_each",
+    "congruent",
+    "weakly_congruent",
+    "shape_div",
+    "shape_mod",
     "E",
     "Layout",
     "LayoutError",

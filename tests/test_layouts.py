@@ -128,3 +128,35 @@ def test_the_manual_runs(page):
     test = doctest.DocTestParser().get_doctest(text, {}, page, page, 0)
     result = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE).run(test)
     assert result.attempted and not result.failed
+
+
+def test_with_shape_keeps_each_value_at_its_index():
+    inverse = L.left_inverse("(4,4):(4,1)")
+    assert inverse.with_shape(8, 2) == L.with_shape(inverse, (8, 2)) == L.parse("((4,2),2):((4,1),2)")
+    swizzled = L.parse("Sw<3,3,3> o 0 o (8,64):(64,1)")
+    assert [swizzled.with_shape((2, 256))(i) for i in range(512)] == [swizzled(i) for i in range(512)]
+    assert swizzled.compose(4, 8) == L.composition(swizzled, (4, 8))
+    with pytest.raises(L.LayoutError, match="cannot compose"):
+        L.with_shape("(4,5):(7,1)", 5, 4)
+
+
+def test_the_regroupings_of_cutes_tutorials():
+    a, nested = L.Layout((2, 3, 5, 7)), L.parse("((2,3),(5,7)):((1,2),(6,30))")
+    assert L.take(a, 1, 3) == L.dice((None, 0, 0, None), a) == L.parse("(3,5):(2,6)")
+    assert L.unflatten(a, ((0, 0), (0, 0))) == nested and L.get(nested, (1, 0)) == L.parse("5:6")
+    assert L.replace(a, 2, "4:3") == L.parse("(2,3,4,7):(1,2,3,30)")
+    assert L.zip_modes(nested) == L.parse("((2,5),(3,7)):((1,6),(2,30))") and L.product_each(nested) == (6, 35)
+    assert L.congruent(nested, ((0, 0), (1, 1))) and not L.congruent(nested, (6, 35))
+    assert L.weakly_congruent((6, 35), nested) and not L.weakly_congruent(nested, (6, 35))
+    assert [L.shape_div((3, 6, 2, 8), n) for n in (6, 72)] == [(1, 3, 2, 8), (1, 1, 1, 4)]
+    assert [L.shape_mod((3, 6, 2, 8), n) for n in (6, 9)] == [(3, 2, 1, 1), (3, 3, 1, 1)]
+    refused = [
+        (L.take, a, 2, 2),
+        (L.get, a, 4),
+        (L.replace, a, 4, a),
+        (L.unflatten, a, (0, 0)),
+        (L.shape_div, (6, 2), 4),
+    ]
+    for operation, *arguments in (*refused, (L.zip_modes, L.group(a, 0, 2))):
+        with pytest.raises(L.LayoutError):
+            operation(*arguments)

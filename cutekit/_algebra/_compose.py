@@ -161,3 +161,11 @@ def composition(a: Any, b: Tiler) -> Any:
         if isinstance(a, SwizzledLayout):
             return replace(a, layout=compose(a.layout, as_tiler(b)))
     return compose(a, b if type(b) is Layout else as_tiler(b))
+
+
+def with_shape(layout: Any, *shape: IntTuple) -> Any:
+    """The same values under another shape, index for index: `composition(layout, Layout(shape))`.
+
+    As in C++, the shape may be one argument, or one argument for each mode.
+    """
+    return composition(layout, Layout(shape[0] if len(shape) == 1 else shape))

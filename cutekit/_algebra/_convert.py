@@ -44,9 +44,16 @@ def from_array(array: Any) -> Layout:
 def from_dsl(
     value: Any, unknowns: Sequence[int] = (), *, unit: Unit | None = None, element_bits: int | None = None
 ) -> Any:
-    """The layout of a DSL layout, composed layout, swizzle or tensor. The other arguments are those of `parse`."""
+    """The layout of a DSL layout, composed layout, swizzle or tensor. The other arguments are those of `parse`.
+
+    Of an MMA or copy atom, tiled or not, it returns an `MmaAtom`, a `CopyAtom`, a `TiledMma` or a `TiledCopy`.
+    """
     if not type(value).__module__.startswith("cutlass."):
-        raise LayoutError(f"expected a layout or a tensor of CuTe DSL, not {brief(value)}")
+        raise LayoutError(f"expected a layout, a tensor or an atom of CuTe DSL, not {brief(value)}")
+    if hasattr(type(value), "thr_id"):
+        from cutekit._paste._printouts import find_atoms
+
+        return find_atoms(str(value))[0]
     # A run-time tensor's `repr` keeps the sizes that its `str` hides. Traced values print their type under `str`.
     text = repr(value) if type(value).__module__.endswith(".runtime") else str(value)
     return parse(text, unknowns, unit=unit, element_bits=element_bits)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from cutekit.core import Layout, LayoutError, SwizzledLayout
@@ -18,9 +19,10 @@ from cutekit.core._tuples import (
     nesting,
     product,
     show,
-    unflatten,
     wrap,
 )
+from cutekit.core._tuples import congruent as nested_alike
+from cutekit.core._tuples import unflatten as nest
 
 from ._arguments import LayoutLike, as_layout, as_plain, concatenate, modes, shape_of, under_swizzle
 
@@ -53,7 +55,7 @@ def coshape(layout: LayoutLike) -> IntTuple:
     layout = as_layout(layout)
     plain = layout.layout if isinstance(layout, SwizzledLayout) else layout
     spans = assemble(split_stride((extent - 1) * abs(stride)) for extent, stride in modes(plain))
-    return unflatten([int(span) + 1 for span in leaves(spans)], spans)
+    return nest([int(span) + 1 for span in leaves(spans)], spans)
 
 
 def cosize(layout: LayoutLike) -> int:
@@ -72,7 +74,7 @@ def compatible(a: Any, b: Any) -> bool:
 def idx2crd(index: Any, shape: Any) -> IntTuple:
     """The fully nested coordinate of an index (or of a coarser coordinate) in a shape, first mode fastest."""
     shape = shape_of(shape)
-    return unflatten(digits(index, shape), shape)
+    return nest(digits(index, shape), shape)
 
 
 def crd2idx(coord: Any, shape: Any, stride: IntTuple | None = None) -> Any:
@@ -121,7 +123,7 @@ def make_ordered_layout(shape: IntTuple, order: IntTuple) -> Layout:
     for k in sorted(range(len(parts)), key=ranks.__getitem__):
         strides[k] = compact_strides(parts[k], start)
         start *= product(parts[k])
-    return trusted(shape, unflatten(leaves(tuple(strides[k] for k in range(len(parts)))), shape))
+    return trusted(shape, nest(leaves(tuple(strides[k] for k in range(len(parts)))), shape))
 
 
 def make_layout_like(layout: LayoutLike) -> Layout:
@@ -131,7 +133,7 @@ def make_layout_like(layout: LayoutLike) -> Layout:
     keys = [(path, abs(value)) for value, path in (split_stride(stride) for _, stride in flat)]
     extents = tuple(1 if stride == 0 else extent for extent, stride in flat)
     compact = make_ordered_layout(extents, tuple(map(sorted(keys).index, keys)))
-    return trusted(layout.shape, unflatten(compact.stride, layout.shape))
+    return trusted(layout.shape, nest(compact.stride, layout.shape))
 
 
 def flatten(value: Any) -> Any:
@@ -174,6 +176,100 @@ def append(layout: Any, mode: LayoutLike) -> Any:
 def prepend(layout: Any, mode: LayoutLike) -> Any:
     """Add a first mode."""
     return make_layout(as_plain(mode, "prepend"), *layout)
+
+
+@under_swizzle
+def take(layout: Any, begin: int, end: int) -> Any:
+    """The modes from `begin` up to `end`."""
+    begin, end = as_int(begin, "begin"), as_int(end, "end")
+    if not 0 <= begin < end <= len(layout):
+        raise LayoutError(f"cannot take modes {begin} up to {end} of {layout}, which has rank {len(layout)}")
+    return layout[begin:end]
+
+
+def get(layout: LayoutLike, mode: int | tuple[int, ...]) -> Any:
+    """The mode at a path, as C++'s `layout<1,0>(a)` and `get<1,0>(a)`: `get(a, (1, 0))` is `a[1][0]`."""
+    layout = as_layout(layout)
+    _mode_of(layout.shape, mode)
+    for axis in leaves(checked(mode, int)):
+        layout = layout[axis]
+    return layout
+
+
+@under_swizzle
+def replace(layout: Any, index: int, mode: LayoutLike) -> Any:
+    """Put another mode in the place of mode `index`."""
+    parts = list(layout)
+    _mode_of(layout.shape, as_int(index, "a mode"))
+    parts[index] = as_plain(mode, "replace")
+    return make_layout(*parts)
+
+
+@under_swizzle
+def unflatten(layout: Any, profile: IntTuple) -> Any:
+    """Nest a layout's modes as the leaves of `profile` are nested: the inverse of `flatten`."""
+    profile = checked(profile, lambda leaf: leaf)
+    if len(leaves(profile)) != len(layout):
+        raise LayoutError(
+            f"{layout} has {len(layout)} modes, but {show(profile)} has places for {len(leaves(profile))}"
+        )
+    return trusted(nest(wrap(layout.shape), profile), nest(wrap(layout.stride), profile))
+
+
+@under_swizzle
+def zip_modes(layout: Any) -> Any:
+    """CuTe's `zip`, which swaps the two outer levels of nesting: `((a,b),(x,y))` becomes `((a,x),(b,y))`."""
+    if len({len(mode) for mode in layout}) != 1:
+        raise LayoutError(f"the modes of {layout} must all have the same rank to be zipped")
+    return concatenate(map(concatenate, zip(*layout, strict=True)))
+
+
+def dice(coord: Any, layout: LayoutLike) -> Any:
+    """The modes at which `coord` has no `None`: those that a slice leaves out."""
+    return slice_and_offset(checked(coord, lambda position: 0 if position is None else None), layout)[0]
+
+
+def product_each(shape: Any) -> IntTuple:
+    """The size of each top-level mode of a layout or shape."""
+    return tuple(map(product, wrap(shape_of(shape))))
+
+
+def congruent(a: Any, b: Any) -> bool:
+    """Whether two tuples, or the shapes of two layouts, are nested alike."""
+    return nested_alike(_profile(a), _profile(b))
+
+
+def weakly_congruent(a: Any, b: Any) -> bool:
+    """Whether `b` is nested as `a` is, or deeper, so that `a` has the form of one of its coordinates."""
+    a, b = _profile(a), _profile(b)
+    return type(a) is not tuple or (type(b) is tuple and len(a) == len(b) and all(map(weakly_congruent, a, b)))
+
+
+def _profile(value: Any) -> IntTuple:
+    is_layout = isinstance(value, (Layout, SwizzledLayout, str))
+    return shape_of(value) if is_layout else checked(value, lambda leaf: 0)
+
+
+def shape_div(shape: Any, divisor: int) -> IntTuple:
+    """What is left of a shape when only every `divisor`-th index is kept: `shape_div((6,2), 3)` is `(2,2)`."""
+    return _use_up(shape, divisor, lambda extent, rest: -(-extent // rest))
+
+
+def shape_mod(shape: Any, count: int) -> IntTuple:
+    """What is left of a shape when only the first `count` indices are kept: `shape_mod((6,2), 3)` is `(3,1)`."""
+    return _use_up(shape, count, min)
+
+
+def _use_up(shape: Any, number: int, left: Callable[[int, int], int]) -> IntTuple:
+    shape, rest, extents = shape_of(shape), as_int(number, "a shape's divisor", 1), []
+    for extent in leaves(shape):
+        if extent % rest and rest % extent:
+            raise LayoutError(
+                f"{number} does not split {show(shape)} evenly: neither {rest} nor {extent} divides the other"
+            )
+        extents.append(left(extent, rest))
+        rest = -(-rest // extent)
+    return nest(extents, shape)
 
 
 def slice_and_offset(coord: Any, layout: LayoutLike) -> tuple[Any, Any]:

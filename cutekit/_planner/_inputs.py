@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cutekit import layouts as L
 from cutekit._planner._stages import Stages, split_stages
 from cutekit.core import Layout, LayoutError, Swizzle, SwizzledLayout
 from cutekit.core._errors import brief
 from cutekit.core._layout import has_basis
-from cutekit.core._notation import Pasted, parse_tiler, read
+from cutekit.core._notation import parse_tiler, read
+from cutekit.core._reader import Pasted
 from cutekit.core._tuples import IntTuple, as_int, as_shape, leaves, product, show, wrap
 from cutekit.tensormap import TmaError
 from cutekit.tensormap._formats import FORMATS, SWIZZLES, Format, dtype_name, format_of
@@ -187,7 +189,9 @@ def _layout(layout: Any, what: str) -> Pasted:
     elif what == "smem":
         pasted = read(layout)
     else:
-        pasted, other = (read(_UNKNOWN.sub(value, layout)) for value in "23")
+        open_ended = [found.text for found in L.find_layouts(layout) if found._is_source and "?" in found.text]
+        text = open_ended[0] if len(open_ended) == 1 else layout  # A C++ type has `int` where a printout has `?`.
+        pasted, other = (read(_UNKNOWN.sub(value, text)) for value in "23")
         if isinstance(pasted.layout, Layout):
             pasted = replace(pasted, layout=_with_unknowns(pasted.layout, other.layout))
     plain = isinstance(pasted.layout, Layout) and not has_basis(pasted.layout)

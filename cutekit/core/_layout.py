@@ -22,7 +22,7 @@ from ._tuples import (
 
 
 class Displayed:
-    """Shows as a picture in a notebook, and converts to an array of its values."""
+    """What plain and swizzled layouts share: a picture in a notebook, an array of values, and C++'s methods."""
 
     __slots__ = ()
 
@@ -30,6 +30,18 @@ class Displayed:
         from cutekit.views import draw
 
         return draw(self)._repr_html_()
+
+    def with_shape(self, *shape: IntTuple) -> Any:
+        """`layouts.with_shape`, as the method that it is in C++."""
+        from cutekit._algebra._compose import with_shape
+
+        return with_shape(self, *shape)
+
+    def compose(self, *tilers: Any) -> Any:
+        """`layouts.composition`, as the method that it is in C++. Several arguments compose mode by mode."""
+        from cutekit._algebra._compose import composition
+
+        return composition(self, tilers[0] if len(tilers) == 1 else tilers)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         from ._arrays import table

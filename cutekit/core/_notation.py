@@ -1,303 +1,27 @@
-"""Reads layouts as C++ CuTe and CuTe DSL print them."""
+"""Reads one pasted layout, under whatever label it has."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from fractions import Fraction
-from typing import Any, NoReturn
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
-from ._basis import MAX_DEPTH, Basis
 from ._errors import LayoutError, brief
-from ._layout import Layout
-from ._swizzle import Swizzle, SwizzledLayout, Unit
-from ._tuples import as_int, as_shape, show
+from ._reader import _SWIZZLE, Pasted, Reader, Unknowns, Unreadable
+from ._swizzle import SwizzledLayout, Unit
+from ._text import plain
 
 MAX_LENGTH = 10_000
 _MAX_LABEL = 300
 
-# Characters that chat tools, documents and editors put in place of the plain ones. Each keeps its column.
-_LOOKALIKES = str.maketrans("\ufeff\u200b−–“”‘’∘（），：", "  --\"\"''o(),:")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_SWIZZLE = r"(?:Sw|S|Swizzle)\s*<"
-_POINTER = r"(?:([a-z]mem)_(?:ptr)?|(?:sub)?ptr)\[(\d{1,4})b\]\s*\((\(nil\)|[^()]*)\)"
 # Parts of a label that look like notation: [rank 0], size(0), kernel.cu:12 and 12:30:01.
 _LABEL_PARTS = re.compile(r"\[(?!\d+b\])[^\[\]]*\]|(?<=[^\W\d])\([^()]*\)|\.[a-z]+:\d+(?::\d+)?|\d\d:\d\d:\d\d")
+_IN_A_TUPLE = re.compile(r", ?[\d_(]")
 _NOTATION = re.compile(
     rf"\b{_SWIZZLE}|\[\d+b\]|(?:[Tt]ensor|\bptr)<|!cute|\so\s|[\d?)}}]\s*:[\s(]*[-_]*[\d?)]|[\d?]@\d"
+    r"|Layout\w{0,20}\s?<|make_\w{0,20}layout"
 )
-
-
-@dataclass(frozen=True)
-class Pasted:
-    """All that one pasted line says: its layout and, where it has them, its label and its tensor's pointer."""
-
-    layout: Any
-    label: str = ""
-    space: str | None = None
-    element_bits: int | None = None
-    origin: str | None = None
-    dtype: str | None = None  # as the text spells it
-
-
-class _Unreadable(Exception):
-    def __init__(self, reason: str, position: int) -> None:
-        self.reason, self.position = reason, position
-
-
-class _Reader:
-    """A recursive-descent reader over one text."""
-
-    def __init__(self, text: str, position: int, unknowns: Sequence[int]) -> None:
-        self.text, self.position, self.unknowns, self.used = text, position, unknowns, 0
-
-    def here(self) -> int:
-        """Skip white space, and return where the next token starts."""
-        while self.text[self.position : self.position + 1].isspace():
-            self.position += 1
-        return self.position
-
-    def take(self, pattern: str) -> re.Match[str] | None:
-        match = re.compile(pattern, re.ASCII).match(self.text, self.here())
-        if match:
-            self.position = match.end()
-        return match
-
-    def need(self, pattern: str, what: str) -> re.Match[str]:
-        return self.take(pattern) or self.expected(what)
-
-    def expected(self, what: str) -> NoReturn:
-        found = self.text[self.here() : self.position + 1]
-        raise _Unreadable(f"expected {what}, but {f'found {found!r}' if found else 'the text ends'}", self.position)
-
-    @contextmanager
-    def blame(self, position: int) -> Iterator[None]:
-        """Point at `position` if a value turns out to be malformed."""
-        try:
-            yield
-        except LayoutError as error:
-            raise _Unreadable(str(error), position) from None
-
-    def integer(self) -> int:
-        start = self.here()
-        if unknown := self.take(r"\?(?:\{\s*(?:i\d+)?\s*(?:div\s*=\s*([1-9]\d{0,30}))?\s*\})?"):
-            return self.supplied(int(unknown[1] or 1), start)
-        digits = self.need(r"_?(-?\d+)", "an integer")[1]
-        if len(digits) > 76:
-            raise _Unreadable("an integer may have at most 76 digits", start)
-        return int(digits)
-
-    def supplied(self, divisor: int, position: int) -> int:
-        if self.used == len(self.unknowns):
-            raise _Unreadable(
-                "'?' is an unknown: a value known only at run time. "
-                "Give one for each '?', in order: unknowns=[...], or --unknown on the command line",
-                position,
-            )
-        value = self.unknowns[self.used]
-        self.used += 1
-        if value % divisor:
-            raise _Unreadable(f"this unknown is a multiple of {divisor}, but {value} was supplied", position)
-        return value
-
-    def extent(self) -> int:
-        with self.blame(self.here()):
-            return as_int(self.integer(), "an extent", 1)
-
-    def stride(self) -> int | Basis:
-        start = self.here()
-        value: int | Fraction = self.integer()
-        if self.take("/"):
-            if not (denominator := self.integer()):
-                raise _Unreadable("this stride divides by zero", start)
-            value = Fraction(value, denominator)
-        path = []
-        while self.take("@"):
-            path.append(self.integer())
-        if path:
-            with self.blame(start):
-                return Basis(value, tuple(reversed(path)))
-        if value.denominator != 1:
-            raise _Unreadable("only a basis stride, such as 1/2@0, can be a fraction", start)
-        return int(value)
-
-    def tree(self, leaf: Callable[[], Any], level: int = 0) -> Any:
-        if not self.take(r"\("):
-            return leaf()
-        if level == MAX_DEPTH:
-            raise _Unreadable(f"tuples may nest at most {MAX_DEPTH} deep", self.position - 1)
-        items = []
-        while not self.take(r"\)"):
-            items.append(self.tree(leaf, level + 1))
-            if len(items) == 1:
-                self.take(r",(?=\s*\))")  # Python's (8,)
-            if not self.take(r"(?=\))"):
-                self.need(r",(?!\s*\))", "',' and another item, or ')'")
-        return tuple(items)
-
-    def plain(self, joint: str = ":") -> Layout:
-        if not re.match(r"[-_(?\d]", self.text[self.here() : self.position + 1]):
-            self.expected("a layout such as (4,8):(8,1)")
-        with self.blame(self.here()):
-            shape = as_shape(self.tree(self.extent))
-        if self.here() == len(self.text):
-            raise _Unreadable(
-                f"{show(shape)} is a shape with no stride; its column-major layout is {Layout(shape)}", self.position
-            )
-        self.need(joint, f"{joint!r} and a stride")
-        start = self.here()
-        stride = self.tree(self.stride)
-        with self.blame(start):
-            return Layout(shape, stride)
-
-    def swizzle(self) -> tuple[Swizzle, Unit] | None:
-        start = self.here()
-        if not (head := self.take(_SWIZZLE)):
-            return None
-        numbers = []
-        for closer in ",,>":
-            numbers.append(self.integer())
-            self.need(closer, f"{closer!r}")
-        with self.blame(start):
-            return Swizzle(*numbers), "elements" if head[0].startswith("Sw") else "unknown"
-
-    def layout(self) -> Any:
-        """A layout, swizzled or not, or a lone swizzle."""
-        start = self.here()
-        if not (head := self.swizzle()):
-            return self.plain()
-        swizzle, unit = head
-        if not self.take("[o_]"):
-            return swizzle
-        offset, bits = 0, None
-        if pointer := self.take(_POINTER):
-            unit, bits = "bytes", int(pointer[2])
-            offset = self.address(pointer, swizzle)
-            self.need("o", "'o'")
-        elif re.compile(r"(?:_?-?\d+|\?(?:\{[^{}]*\})?)\s*o").match(self.text, self.here()):
-            offset = self.integer()
-            self.need("o", "'o'")
-        layout = self.plain()
-        with self.blame(start):
-            return SwizzledLayout(swizzle, layout, offset, unit, bits)
-
-    def address(self, pointer: re.Match[str], swizzle: Swizzle) -> int:
-        """A swizzled pointer's offset in elements."""
-        bits, text = int(pointer[2]), pointer[3].strip()
-        if text in ("unset", "(nil)", "0x…", "0x..."):
-            return 0
-        if not re.fullmatch(r"-?(0x)?[0-9a-fA-F]{1,70}", text) or not bits or int(text, 16) * 8 % bits:
-            raise _Unreadable(f"expected 'unset' or the address of a {bits}-bit element", pointer.start(3))
-        # Of a real address, only the place within the swizzle's pattern matters. `str` writes offsets after an 'o'.
-        is_real = self.text[pointer.start() - 1] == "_"
-        return (int(text, 16) % swizzle.period if is_real else int(text, 16)) * 8 // bits
-
-    def pointee(self) -> tuple[Pasted, Swizzle | None]:
-        """The DSL's `f16, smem, align<1024>, S<3,4,3>`."""
-        name = self.need(r"[a-z]+(\d{1,4})\w*", "an element type such as f16")
-        self.need(",", "','")
-        space = self.need(r"[a-z]+", "a memory space")[0]
-        self.take(r",\s*align\s*<\s*\d+\s*>")
-        head = self.swizzle() if self.take(rf",(?=\s*{_SWIZZLE})") else None
-        return Pasted(None, "", space, int(name[1]), dtype=name[0]), head[0] if head else None
-
-    def behind(self, pointer: Pasted, swizzle: Swizzle | None = None) -> Pasted:
-        """The layout that follows a pointer, under that pointer's swizzle."""
-        start = self.here()
-        layout = self.layout()
-        if isinstance(layout, Swizzle):
-            self.expected("'o' and a layout")
-        if swizzle:
-            with self.blame(start):
-                layout = SwizzledLayout(swizzle, layout, 0, "bytes", pointer.element_bits)
-        elif isinstance(layout, SwizzledLayout) and layout.unit == "unknown":
-            layout = replace(layout, unit="elements")  # In a tensor, only the pointer's swizzle acts on bytes.
-        return replace(pointer, layout=layout)
-
-    def origin(self) -> Pasted:
-        """A coordinate tensor's first coordinate, kept as text since its unknowns do not concern the layout."""
-        start = self.here()
-        self.tree(lambda: self.need(r"_?-?\d+(?:/_?\d+)?|\?(?:\{[^{}]*\})?", "a coordinate"))
-        return Pasted(None, origin=re.sub(r"[_\s]", "", self.text[start : self.position]))
-
-    def tensor(self) -> Pasted:
-        """A layout, with the pointer or first coordinate that may stand before it."""
-        swizzle = None
-        if pointer := self.take(_POINTER):
-            found = Pasted(None, "", pointer[1], int(pointer[2]))
-        elif opener := self.take(r"(ptr\s*<)|raw_ptr\(\s*0x[0-9a-fA-F]+\s*:"):
-            found, swizzle = self.pointee()
-            self.need(">" if opener[1] else r"\)", "the end of the pointer")
-        elif self.take(r"ArithTuple|counting_iter|(?=[^:<o]*[)\d?}]\s*o\s*[-_(?\d])"):
-            found = self.origin()
-        else:
-            layout = self.layout()
-            bits = getattr(layout, "element_bits", None)
-            return Pasted(layout, "", "smem" if bits else None, bits)
-        self.need("o", "'o'")
-        found = self.behind(found, swizzle)
-        self.take(":")  # C++'s print_tensor ends its heading with a colon.
-        return found
-
-    def wrapped(self) -> Pasted:
-        """A tensor or a layout, inside whatever the DSL prints around it."""
-        closer = r'"\s*>'
-        if self.take(r'!cute\.(?:composed_)?layout\s*<\s*"'):
-            found = Pasted(self.layout())
-        elif self.take(r"!cute\.memref\s*<"):
-            pointer, swizzle = self.pointee()
-            self.need(r',\s*"', "a quoted layout")
-            found = self.behind(pointer, swizzle)
-        elif self.take(r'!cute\.coord_tensor\s*<\s*"'):
-            origin = self.origin()
-            self.need(r'"\s*,\s*"', "a quoted layout")
-            found = self.behind(origin)
-        elif runtime := self.take(r"Tensor<0x[0-9a-fA-F]+@([a-z]+)\s+o"):
-            found, closer = self.behind(Pasted(None, "", runtime[1])), ">"
-        elif fake := self.take(r"FakeTensor<(\w+)\s*,"):
-            found, closer = Pasted(self.plain(","), dtype=fake[1]), ">"
-        elif self.take(r"tensor\s*<"):
-            found, closer = self.tensor(), ">"
-        else:
-            return self.tensor()
-        self.need(closer, "the closing '>'")
-        return found
-
-    def line(self) -> Pasted:
-        quote = self.take("`+|[\"']")
-        found = self.wrapped()
-        if quote:
-            self.need(quote[0], "the closing quote")
-        self.finish()
-        return found
-
-    def tiler(self, level: int = 0) -> Any:
-        """A layout, an extent, `_`, or a bracketed list of tilers."""
-        start, used = self.here(), self.used
-        if self.take(r"_(?![-\d])|None"):
-            return None
-        try:
-            return self.plain()
-        except _Unreadable:
-            self.position, self.used = start, used
-            opener = self.take(r"[(\[<]") if level < MAX_DEPTH else None
-        if not opener:
-            return self.extent()
-        items = [self.tiler(level + 1)]
-        while self.take(","):
-            items.append(self.tiler(level + 1))
-        self.need(r"[)\]>]", "',' or a closing bracket")
-        return tuple(items)
-
-    def finish(self) -> None:
-        if self.here() < len(self.text):
-            self.expected("the end of the text after one layout")
-        if self.used < len(self.unknowns):
-            raise _Unreadable(
-                f"{len(self.unknowns)} unknowns were supplied, but the text has {self.used}", len(self.text)
-            )
 
 
 def _starts(text: str) -> Iterator[int]:
@@ -326,10 +50,10 @@ def _plain_text(text: str) -> str:
         raise LayoutError(f"expected a layout's text, not {brief(text)}")
     if len(text) > MAX_LENGTH:
         raise LayoutError(f"the text has {len(text):,} characters; the limit is {MAX_LENGTH:,}. Paste one layout")
-    return _COLOUR.sub("", text).translate(_LOOKALIKES).rstrip().removesuffix(";").rstrip()
+    return plain(text).rstrip().removesuffix(";").rstrip()
 
 
-def _error(text: str, fault: _Unreadable) -> LayoutError:
+def _error(text: str, fault: Unreadable) -> LayoutError:
     before, after = text[: fault.position].split("\n"), text[fault.position :].split("\n")[0]
     place = f"line {len(before)}, " * ("\n" in text) + f"column {len(before[-1]) + 1}"
     left = before[-1][-60:]
@@ -338,29 +62,54 @@ def _error(text: str, fault: _Unreadable) -> LayoutError:
 
 
 def read(text: str, unknowns: Sequence[int] = ()) -> Pasted:
-    """Read one pasted line, keeping its label and what it says of a tensor's pointer."""
-    text = _plain_text(text)
-    if not isinstance(unknowns, Iterable):
-        raise LayoutError(f"unknowns is a list with one integer for each '?', not {brief(unknowns)}")
-    values = [as_int(value, "an unknown's value") for value in unknowns]
+    """Read one pasted layout, keeping its label and what the text says of a tensor's pointer."""
+    line, values = _plain_text(text), Unknowns(unknowns).values
     faults = []
-    for start in _starts(text):
+    for start in _starts(line):
         try:
-            return replace(_Reader(text, start, values).line(), label=text[:start].strip().rstrip(":= \t"))
-        except _Unreadable as fault:
+            return replace(Reader(line, start, Unknowns(values)).line(), label=_tidy(line[:start]))
+        except Unreadable as fault:
             faults.append(fault)
-    raise _error(text, max(faults, key=lambda fault: fault.position))
+    return _only_layout(text, values, _error(line, max(faults, key=lambda fault: fault.position)))
+
+
+def _tidy(label: str) -> str:
+    return label.strip().rstrip(":= \t")
+
+
+def _only_layout(text: str, unknowns: Sequence[int], error: LayoutError) -> Pasted:
+    """The one layout in a text that has more than that. `error` says why the text as a whole is none."""
+    from cutekit._paste._scan import cleaned, scan
+
+    text = cleaned(text)
+    try:
+        found = scan(text, Unknowns(unknowns))
+    except LayoutError:
+        raise error from None
+    if problems := [item for item in found if item.problem]:
+        raise (
+            _error(text, Unreadable(problems[0].problem or "", problems[0]._span[0]))
+            if problems[0]._is_source
+            else error
+        )
+    different = [item for item in found if item.layout != found[0].layout]
+    if different:
+        reason = f"the text has {len(found)} layouts. Paste one, or get them all from find_layouts"
+        raise _error(text, Unreadable(reason, different[0]._span[0]))
+    if not found or _IN_A_TUPLE.match(text, found[0]._span[1]) or re.search(r"[\d_)], ?$", text[: found[0]._span[0]]):
+        raise error
+    return found[0]._pasted()
 
 
 def parse_tiler(text: str) -> Any:
     """Read a tiler: `4:2`, `8`, or a list such as `(8,16)`, `8x16` or `[4:2, _, 8]`, where `_` leaves a mode alone."""
-    reader = _Reader(_plain_text(text), 0, ())
+    reader = Reader(_plain_text(text), 0, Unknowns(()))
     try:
         parts = [reader.tiler()]
         while reader.take("[,x]"):
             parts.append(reader.tiler())
         reader.finish()
-    except _Unreadable as fault:
+    except Unreadable as fault:
         raise _error(reader.text, fault) from None
     return parts[0] if len(parts) == 1 else tuple(parts)
 
@@ -368,12 +117,17 @@ def parse_tiler(text: str) -> Any:
 def parse(text: str, unknowns: Sequence[int] = (), *, unit: Unit | None = None, element_bits: int | None = None) -> Any:
     """Read a `Layout`, a `SwizzledLayout` or a `Swizzle` as C++ CuTe or the DSL prints it, with or without a label.
 
+    The text may also spell one layout as source or a compiler does, or hold one among other things.
     Of a tensor it returns the layout. `unknowns` gives the value of each `?`, from left to right. `unit` says what
     the DSL's `S<3,4,3> o 0 o ...` acts on, "elements" or "bytes"; the latter needs `element_bits`.
     """
+    return with_unit(read(text, unknowns).layout, unit, element_bits)
+
+
+def with_unit(layout: Any, unit: Unit | None, element_bits: int | None) -> Any:
+    """Tells a swizzle that was read from the DSL's text what it acts on."""
     if unit not in (None, "elements", "bytes"):
         raise LayoutError(f"a swizzle's unit is 'elements' or 'bytes', not {brief(unit)}")
-    layout = read(text, unknowns).layout
     if unit is None or not isinstance(layout, SwizzledLayout):
         return layout
     if layout.unit == "unknown":

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
 
+from cutekit._algebra._atoms import CopyAtom, MmaAtom
 from cutekit.core import Layout, LayoutError, Swizzle, SwizzledLayout
 from cutekit.core._errors import brief
 
-from ._draw import draw_tv
 from ._elements import bits_of
-from ._picture import Picture
 
 __all__ = [
     "CopyAtom",
@@ -29,49 +27,6 @@ __all__ = [
 ]
 
 _LANE = 1 << 16  # A tensor-memory address is lane * 65536 + column.
-
-
-@dataclass(frozen=True)
-class MmaAtom:
-    """One matrix instruction. `a`, `b` and `c` map (thread, value) to column-major indices of M×K, N×K and M×N."""
-
-    name: str
-    shape_mnk: tuple[int, int, int]
-    a: Layout
-    b: Layout
-    c: Layout
-
-    def draw(self, operand: str = "c", **window: int) -> Picture:
-        """The thread-value picture of operand "a", "b" or "c"."""
-        m, n, k = self.shape_mnk
-        tiles = {"a": (m, k), "b": (n, k), "c": (m, n)}
-        _one_of("the operand", operand, tuple(tiles))
-        return _named(draw_tv(getattr(self, operand), tiles[operand], **window), f"{self.name}, {operand.upper()}")
-
-    def _repr_html_(self) -> str:
-        return "".join(self.draw(operand, rows=16, columns=32)._repr_html_() for operand in "abc")
-
-
-@dataclass(frozen=True)
-class CopyAtom:
-    """One copy instruction. `src` and `dst` map (thread, value) to the elements that `tile` numbers."""
-
-    name: str
-    tile: Layout
-    src: Layout
-    dst: Layout
-
-    def draw(self, operand: str = "dst", **window: int) -> Picture:
-        """The thread-value picture of "src" or "dst"."""
-        _one_of("the operand", operand, ("src", "dst"))
-        return _named(draw_tv(getattr(self, operand), self.tile, **window), f"{self.name}, {operand}")
-
-    def _repr_html_(self) -> str:
-        return "".join(self.draw(operand, rows=32, columns=32)._repr_html_() for operand in ("src", "dst"))
-
-
-def _named(picture: Picture, name: str) -> Picture:
-    return Picture(f"{name}: {picture.title}", picture.cells, picture.notes, picture.blocks)
 
 
 def _one_of(what: str, value: Any, allowed: Collection[Any]) -> None:
