@@ -1,9 +1,11 @@
 """The planner, the transfer model and the rules against a real GPU and its driver."""
 
 import ctypes
+import dataclasses
 import random
 from dataclasses import dataclass
 
+import convolutions
 import cuda.bindings.driver as cuda
 import numpy as np
 import pytest
@@ -16,8 +18,10 @@ from cutekit.device import Barrier, Registers, lane_index, loop, shared_address,
 from cutekit.device.ptx import load_words, operands, ptx, store_words
 from cutekit.device.sync import cluster_arrive, cluster_wait, elect_one, fence_proxy_async
 from cutekit.runtime import compile_kernel, target_for
-from cutekit.tensormap._encode import ask_driver
-from cutekit.tensormap._formats import FORMAT_NAMES, FORMATS, INTERLEAVES, OOB_FILLS, SWIZZLES
+from cutekit.sim import _tensormap
+from cutekit.tensormap._encode import LARGE_TENSOR_BIT, ask_driver
+from cutekit.tensormap._formats import FORMAT_NAMES, FORMATS, OOB_FILLS, SWIZZLES
+from cutekit.tensormap._rules import CORNER_BITS
 
 SMEM = 2**16
 POLLS = 200_000
@@ -28,7 +32,8 @@ class Interpreter:
     """Runs a list of instructions with any descriptor, so that one kernel serves hundreds of plans.
 
     `program` holds the descriptor, then (rank, store, count, barrier bytes) and 16 spare bytes, then for each
-    instruction (smem offset, cta, 5 coordinates, 0). Each CTA's shared memory starts and ends as its row of `buffers`.
+    instruction (smem offset, cta, 5 coordinates, im2col offsets). Those are packed as corners are, plus 2^16; in tiled
+    mode the word is 0. Each CTA's shared memory starts and ends as its row of `buffers`.
     """
 
     ctas: int
@@ -59,8 +64,14 @@ class Interpreter:
             for i in loop(0, count):
                 words = [w for half in (160, 176) for w in load_words("global", program + half + 32 * i, 4, Int32)]
                 for r in range(1, 6):
+                    places = store, shared_address(words[0]), program, barrier.address, words[2 : 2 + r]
                     with when((rank == r) & (words[1] == cute.arch.block_idx()[0])):
-                        self.issue(store, shared_address(words[0]), program, barrier.address, words[2 : 2 + r])
+                        with when(words[7] == 0):
+                            self.issue(*places, [])
+                        if r >= 3:
+                            bits = CORNER_BITS[r - 2]
+                            with when(words[7] != 0):
+                                self.issue(*places, [Int16(words[7] >> bits * k & 2**bits - 1) for k in range(r - 2)])
             ptx("cp.async.bulk.commit_group;")
         wait_for_stores()
         # A wrong byte count must fail the test rather than hang it.
@@ -75,17 +86,19 @@ class Interpreter:
         for offset in loop(16 * lane_index(), SMEM, 512):
             store_words("global", buffer + offset, load_words("shared", shared_address(offset), 4))
 
-    def issue(self, store, address, descriptor, barrier, coords):
+    def issue(self, store, address, descriptor, barrier, coords, offsets):
         name, box = f"cp.async.bulk.tensor.{len(coords)}d", f"[$1, {operands(4, len(coords))}]"
         multicast, mask = (".multicast::cluster", ", $3") if self.ctas > 1 else ("", "")
-        values = address, descriptor, barrier, Int16(2**self.ctas - 1), *coords
+        values = address, descriptor, barrier, Int16(2**self.ctas - 1), *coords, *offsets
+        load, no_offsets = (".im2col", ".im2col_no_offs") if offsets else ("", "")
+        mask = f", {operands(4 + len(coords), len(offsets))}" * bool(offsets) + mask
         with when(store == 0):
             ptx(
-                f"{name}.shared::cluster.global.mbarrier::complete_tx::bytes{multicast} [$0], {box}, [$2]{mask};",
+                f"{name}.shared::cluster.global{load}.mbarrier::complete_tx::bytes{multicast} [$0], {box}, [$2]{mask};",
                 *values,
             )
         with when(store != 0):
-            ptx(f"{name}.global.shared::cta.bulk_group {box}, [$0];", *values)
+            ptx(f"{name}.global.shared::cta{no_offsets}.bulk_group {box}, [$0];", *values)
 
 
 def interpret(descriptor, instructions, memory, buffer, expected, ctas=1):
@@ -94,8 +107,9 @@ def interpret(descriptor, instructions, memory, buffer, expected, ctas=1):
     encoded = descriptor.encode(gmem.data_ptr())
     words = [*np.frombuffer(ctypes.string_at(encoded.getPtr(), 128), np.int32)]
     words += [descriptor.rank, not expected, len(instructions), expected, 0, 0, 0, 0]
-    for coords, offset, cta in instructions:
-        words += [offset, cta, *coords, *[0] * (6 - len(coords))]
+    for coords, offset, cta, *tap in instructions:
+        packed = sum(n << CORNER_BITS[len(tap[0])] * k for k, n in enumerate(tap[0])) + 2**16 if tap else 0
+        words += [offset, cta, *coords, *[0] * (5 - len(coords)), packed]
     program = torch.tensor(np.array(words, np.int32), device="cuda")
     target = target_for(gmem.device)
     target.launch(target.load(Interpreter(ctas)), (gmem, buffers, program), program.data_ptr(), buffers.data_ptr())
@@ -107,7 +121,7 @@ def noise(rng, size):
 
 
 def test_the_interpreter_compiles():
-    assert compile_kernel(Interpreter(2), "sm_90a").ptx.count("multicast::cluster") == 5
+    assert compile_kernel(Interpreter(2), "sm_90a").ptx.count("multicast::cluster") == 8
 
 
 @pytest.mark.sm90
@@ -177,24 +191,6 @@ def random_fields(rng, rank):
     return fields, mostly
 
 
-def ask_driver_im2col(d, address):
-    return cuda.cuTensorMapEncodeIm2col(
-        cuda.CUtensorMapDataType(FORMATS[d.dtype].code),
-        d.rank,
-        address,
-        *([cuda.cuuint64_t(n) for n in values] for values in (d.global_dim, d.global_strides)),
-        list(d.lower_corner),
-        list(d.upper_corner),
-        d.channels_per_pixel,
-        d.pixels_per_column,
-        [cuda.cuuint32_t(n) for n in d.element_strides],
-        cuda.CUtensorMapInterleave(INTERLEAVES.index(d.interleave_bytes)),
-        cuda.CUtensorMapSwizzle(list(SWIZZLES).index((d.swizzle_bytes, d.swizzle_atom))),
-        cuda.CUtensorMapL2promotion(2),
-        cuda.CUtensorMapFloatOOBfill(OOB_FILLS.index(d.oob_fill)),
-    )
-
-
 def random_verdicts(count):
     """Tiled and im2col descriptors, interleaved or not, each with an address offset and whether the driver took it."""
     rng, base = random.Random(0), torch.empty(1024, device="cuda").data_ptr()
@@ -204,7 +200,7 @@ def random_verdicts(count):
         inner, offset = mostly([4, 8, 16, 32, 64, 128], 0, 1, 2, 256, 272), mostly([0], 8, 16)
         if rank < 3 or rng.random() < 0.5:
             box = [inner, *(mostly([1, 2, 7, 19, 64], 0, 256, 257) for _ in range(rank - 1))]
-            d, ask = tma.TensorMap(box_dim=box, **fields), ask_driver
+            d = tma.TensorMap(box_dim=box, **fields)
         else:
             corners = [[mostly([0, 0, -1, 1], -17, -16, 15, 16, -129, 127, 128) for _ in range(rank - 2)] for _ in "lu"]
             pixels = mostly([1, 64, 256, 1024], 0, 1025)
@@ -215,8 +211,7 @@ def random_verdicts(count):
                 channels_per_pixel=inner,
                 pixels_per_column=pixels,
             )
-            ask = ask_driver_im2col
-        yield d, offset, ask(d, base + offset)[0] == cuda.CUresult.CUDA_SUCCESS
+        yield d, offset, ask_driver(d, base + offset)[0] == cuda.CUresult.CUDA_SUCCESS
 
 
 @pytest.mark.sm90
@@ -225,3 +220,86 @@ def test_violations_agree_with_the_driver():
         # cuda.h has this rule, but driver 580 does not check it.
         broken = {v.rule for v in d.violations(offset, arch="sm_90")} - {"interleave-swizzle"}
         assert (not broken) == accepted, (d, offset)
+
+
+@pytest.mark.sm90
+def test_200_random_convolution_plans_gather_what_unfold_does():
+    rng, buffer, wrong = random.Random(0), noise(np.random.default_rng(0), SMEM), []
+    for plan, x, memory in convolutions.random_plans(200, 100):
+        for tile, tap in convolutions.tiles_and_taps(plan, rng):
+            arguments = plan.descriptor, plan.instructions(tile, tap), memory, buffer
+            _, buffers, ended = interpret(*arguments, plan.bytes_per_tile, plan.multicast)
+            if not ended or (buffers != convolutions.loaded(plan, x, tile, tap, buffer)).any():
+                wrong.append((ended, plan, tile, tap))
+    assert not wrong, "\n".join(map(str, [len(wrong), *wrong]))
+
+
+@pytest.mark.sm90
+def test_the_limits_of_a_convolution_are_the_drivers():
+    rng, address, wrong = random.Random(0), torch.empty(1024, device="cuda").data_ptr(), []
+    for _ in range(3000):
+        rank = rng.randint(1, 3)
+        limit = 2 ** (CORNER_BITS[rank] - 1)
+        usual, edges = [1] * 4 + [2], [limit - 1, limit, limit + 1]
+        filter, stride, padding, dilation = (
+            [rng.choice(usual + rare) for _ in range(rank)] for rare in ([3], [8, 9], edges, edges)
+        )
+        c, image = tma.Convolution(filter, stride, padding, dilation), [rng.choice([1, 7, 70000]) for _ in range(rank)]
+        tensor = "float16", (64, *image[::-1], 2), (128,) * (rank + 1)
+        d = tma.Im2colMap(*tensor, c.lower_corner, c.upper_corner, 64, 64, element_strides=(1, *stride[::-1], 1))
+        # The driver never sees the offsets.
+        broken = {violation.rule for violation in c.violations()} - {"im2col-offset"}
+        try:
+            c.output_shape(image)
+        except tma.TmaError as error:
+            broken.add(error.rule)
+        if (not broken) != (ask_driver(d, address)[0] == cuda.CUresult.CUDA_SUCCESS):
+            wrong.append((broken, c, image))
+    assert not wrong, "\n".join(map(str, [len(wrong), *wrong[:40]]))
+
+
+@pytest.mark.sm90
+def test_the_im2col_bits_that_kernels_write_are_the_drivers():
+    address, wrong = torch.empty(1024, device="cuda").data_ptr(), []
+    for plan, _, _ in convolutions.random_plans(100, 300):
+        driver = plan.descriptor.encode(address)
+        theirs, ours = (
+            np.frombuffer(data[:64], np.uint32) | np.array([0, 0, LARGE_TENSOR_BIT, *[0] * 13], np.uint32)
+            for data in (ctypes.string_at(driver.getPtr(), 64), _tensormap.encode(plan.descriptor, address, "sm_90a"))
+        )
+        if (theirs != ours).any():
+            wrong.append([(k, hex(theirs[k]), hex(ours[k])) for k in np.flatnonzero(theirs != ours).tolist()])
+    assert not wrong, "\n".join(map(str, [len(wrong), *wrong[:20]]))
+
+
+def random_im2col_instructions(count):
+    """What no convolution asks for: any start in the bounding box, steps along the batch, NaN fill, and stores."""
+    rng = random.Random(0)
+    for plan, _, memory in convolutions.random_plans(count, 200):
+        d, store = plan.descriptor, rng.random() < 0.3
+        change = {"element_strides": (*d.element_strides[:-1], rng.choice([1, 1, 2]))}
+        if store:
+            lower = tuple(rng.randrange(min(2, extent)) for extent in d.global_dim[1:-1])
+            upper = tuple(-rng.randrange(min(2, n - low)) for n, low in zip(d.global_dim[1:], lower, strict=False))
+            change |= {"lower_corner": lower, "upper_corner": upper}
+        elif d.dtype == "int16":
+            change |= {"dtype": "float16", "oob_fill": "nan"}
+        d = dataclasses.replace(d, **change)
+        sides = zip(d.global_dim[1:], d.lower_corner, d.upper_corner, strict=False)
+        start = [rng.randrange(low, extent + up) for extent, low, up in sides]
+        offsets = [0 if store else rng.randrange(4) for _ in start]
+        yield d, store, (0, *start, rng.randrange(d.global_dim[-1])), offsets, memory
+
+
+@pytest.mark.sm90
+def test_the_im2col_model_equals_the_hardware_from_any_start():
+    wrong = []
+    for d, store, coords, offsets, memory in random_im2col_instructions(200):
+        buffer = noise(np.random.default_rng(0), SMEM).copy()
+        gmem, buffers, ended = interpret(d, [(coords, 0, 0, offsets)], memory, buffer, 0 if store else d.box_bytes)
+        tma.simulate_store(d, memory, buffer, coords) if store else tma.simulate_load(
+            d, memory, buffer, coords, 0, offsets
+        )
+        if not ended or (gmem != memory).any() or (buffers != buffer).any():
+            wrong.append((store, ended, coords, offsets, d))
+    assert not wrong, "\n".join(map(str, [len(wrong), *wrong]))

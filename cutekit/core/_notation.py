@@ -20,7 +20,7 @@ _LABEL_PARTS = re.compile(r"\[(?!\d+b\])[^\[\]]*\]|(?<=[^\W\d])\([^()]*\)|\.[a-z
 _IN_A_TUPLE = re.compile(r", ?[\d_(]")
 _NOTATION = re.compile(
     rf"\b{_SWIZZLE}|\[\d+b\]|(?:[Tt]ensor|\bptr)<|!cute|\so\s|[\d?)}}]\s*:[\s(]*[-_]*[\d?)]|[\d?]@\d"
-    r"|Layout\w{0,20}\s?<|make_\w{0,20}layout"
+    r"|Layout\w{0,20}\s?<|make_\w{0,20}layout|decltype|composition[x(]"
 )
 
 

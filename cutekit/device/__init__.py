@@ -23,7 +23,7 @@ from cutekit.device.tiles import (
     transpose_fp8,
     wait_for_copies,
 )
-from cutekit.device.tma import MapExtents, TmaTensor, wait_for_stores
+from cutekit.device.tma import Im2colExtents, MapExtents, TmaTensor, wait_for_stores
 
 __all__ = [
     "Accumulator",
@@ -31,6 +31,7 @@ __all__ = [
     "Block",
     "Cluster",
     "GlobalTensor",
+    "Im2colExtents",
     "Load",
     "MapExtents",
     "MmaFragment",

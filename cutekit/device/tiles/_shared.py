@@ -101,6 +101,15 @@ class SharedTile:
         gmem = tma.DynamicLayout(shape=(None,) * len(stride), stride=stride)
         return tma.plan(gmem, self.layout, self.shape, dtype=self.dtype, multicast=multicast)
 
+    def im2col_plan(self, spatial_rank: int, multicast: int = 1) -> Any:
+        """The im2col plan for this tile of (output pixels, channels), for any image and any convolution."""
+        gmem = tma.DynamicLayout(shape=(None,) * (2 + spatial_rank), stride=(None, 1, *[None] * spatial_rank))
+        return tma.plan_im2col(gmem, self.layout, dtype=self.dtype, multicast=multicast)
+
+    def gather_plan(self, multicast: int = 1) -> Any:
+        """The plan between this tile and any rows of a row-major matrix. It needs Blackwell."""
+        return tma.plan_gather(tma.DynamicLayout((None, None), (None, 1)), self.layout, self.dtype, multicast)
+
     def at(self, address: Value, slot: Value = 0) -> "SharedTile":
         """The same tile at a shared-memory address."""
         return dataclasses.replace(self, address=address, slot=slot)

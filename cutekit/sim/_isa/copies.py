@@ -34,11 +34,15 @@ def deliver(
     size: int = CHUNK,
     update: Update | None = None,
     proxy: int = ASYNC,
+    counted: int = 0,
 ) -> None:
-    """Starts a write of `data()` to `rows` of `size` bytes in a CTA's shared memory, which completes on `barrier`."""
+    """Starts a write of `data()` to `rows` of `size` bytes in a CTA's shared memory, which completes on `barrier`.
+
+    If each row has padding, `counted` says how many of its bytes the barrier counts.
+    """
     cta.require_running()
     cta.shared.check(size * int(rows.min()), size * int(rows.max()) + size, True)
-    width, statement, total = size // cta.shared.granule, w.at, size * len(rows)
+    width, statement, total = size // cta.shared.granule, w.at, (counted or size) * len(rows)
     if not update:  # Reductions may overlap each other.
         cta.history.write(rows, width, stamp(barrier.actor, NEVER, statement), w.clock, proxy)
     clock = w.release()
