@@ -8,6 +8,8 @@ This package lists the blocks that most kernels need. Its modules, which are all
 function, so import from that module by its path: `from cutekit.device.mma import wgmma`.
 """
 
+from cutlass import Constexpr
+
 from cutekit.device.block import Block
 from cutekit.device.mma import Accumulator, TensorMemory, mma, tcgen05_mma, wait_for_mma, wait_for_wgmma, wgmma
 from cutekit.device.pipeline import Load, Pipeline
@@ -30,6 +32,7 @@ __all__ = [
     "Barrier",
     "Block",
     "Cluster",
+    "Constexpr",
     "GlobalTensor",
     "Im2colExtents",
     "Load",

@@ -1,16 +1,28 @@
 """A thread block as a kernel's function sees it."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 from cutlass import cute
 
 from cutekit.device.pipeline import Load, Pipeline
 from cutekit.device.ptx import SharedMemory, shared_address, when
-from cutekit.device.sync import WARP, Barrier, Cluster, fence_proxy_async, named_barrier_sync, sync_block, warp_index
+from cutekit.device.sync import (
+    WARP,
+    Barrier,
+    Cluster,
+    block_of,
+    fence_proxy_async,
+    named_barrier_sync,
+    pdl_launch_dependents,
+    pdl_wait,
+    sync_block,
+    warp_index,
+)
 from cutekit.device.tiles import SharedTile
 from cutekit.device.tma import TmaTensor
 
-__all__ = ["Block"]
+__all__ = ["Block", "open_block"]
 
 _NAMED_BARRIERS = 15
 
@@ -68,3 +80,15 @@ class Block:
         if not isinstance(warps, int) or not 1 <= warps <= self.warps:
             raise ValueError(f"A block of {self.warps} warps has no team of {warps!r}. Pass 1 to {self.warps}.")
         return self.warps // warps
+
+
+@contextlib.contextmanager
+def open_block(
+    warps: int, cluster: Cluster, memory: SharedMemory, blocks_per_sm: int = 0, pdl: bool = False
+) -> Iterator[Block]:
+    """The start and the end of a kernel, around the code that is traced with its `Block`."""
+    with block_of(warps):
+        if pdl:
+            pdl_wait()
+            pdl_launch_dependents()
+        yield Block(warps, cluster, memory)

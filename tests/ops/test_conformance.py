@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import cutekit
+from cutekit.device import RegisterTile, copy
 
 pytestmark = pytest.mark.only("sm90")
 NOT_OPERATORS = {"explain_gemm"}
@@ -31,6 +32,7 @@ class Case:
     forward_mode: bool = False
     writes: bool = False
     takes_negative_bit: bool = True
+    is_recorded: bool = True
 
 
 def dequantized(x):
@@ -41,6 +43,18 @@ def dequantized(x):
 def softmax_attention(q, k, v):
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     return ((q @ k.mT / 8).softmax(-1) @ v).transpose(1, 2)
+
+
+@cutekit.kernel(warps=2)
+def scale_tile(block, x, out, factor):
+    tile = RegisterTile("float32", (32, 40), warps=2)
+    copy(x, tile)
+    copy(tile.map(lambda value: value * factor), out)
+
+
+def doubled(x, out):
+    scale_tile(x, out, factor=2.0, grid=1)
+    return out
 
 
 PRODUCT = (24, 64), (64, 40)
@@ -69,6 +83,9 @@ CASES = {
         0,
         writes=True,
         takes_negative_bit=False,
+    ),
+    "kernel": Case(
+        doubled, lambda x, out: 2 * x, ((24, 40),) * 2, 0, 0, writes=True, takes_negative_bit=False, is_recorded=False
     ),
     "quantize": Case(dequantized, lambda x: x, ((24, 64),), tolerance=4e-2),
     "attention": Case(
@@ -113,7 +130,7 @@ def refused():
 
 
 def test_every_operator_has_a_case():
-    assert {name.split()[0] for name in CASES} == set(cutekit.__all__) - NOT_OPERATORS - {"kernel"}
+    assert {name.split()[0] for name in CASES} == set(cutekit.__all__) - NOT_OPERATORS
 
 
 def test_the_negative_bit(case, device):
@@ -204,6 +221,10 @@ def test_reverse_mode(case, device, way):
             (torch.compile(loss, backend="aot_eager") if way == "compile" else loss)(*leaves), leaves
         )
 
+    if not case.is_recorded and way != "func.grad":  # The call works, as under no_grad.
+        with pytest.raises(RuntimeError, match="not have been used in the graph"):
+            gradients(case.call, tensors, way)
+        return
     if not case.reverse_mode:
         with refused():
             gradients(case.call, tensors, way)

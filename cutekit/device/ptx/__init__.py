@@ -4,8 +4,10 @@ from cutekit.device.ptx import pairs
 from cutekit.device.ptx._floats import exp2, fabs, fma, fmax, log2, reciprocal, warp_reduce
 from cutekit.device.ptx._memory import (
     ELEMENT_BYTES,
+    INTEGER_BYTES,
     PTX_TYPES,
     SHARED_BYTES,
+    TYPE_BYTES,
     SharedMemory,
     load_bits,
     load_words,
@@ -33,10 +35,12 @@ from cutekit.device.ptx._trace import (
 
 __all__ = [
     "ELEMENT_BYTES",
+    "INTEGER_BYTES",
     "PTX_TYPES",
     "Registers",
     "SHARED_BYTES",
     "SharedMemory",
+    "TYPE_BYTES",
     "Value",
     "architecture",
     "divide",

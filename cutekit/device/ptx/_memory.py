@@ -9,6 +9,8 @@ from cutekit.device.ptx._trace import Value, operands, ptx
 SHARED_BYTES = 227 * 1024  # the most that one CTA can have, on sm90 and on sm100
 
 ELEMENT_BYTES = {"float8_e4m3fn": 1, "float8_e5m2": 1, "float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+INTEGER_BYTES = {"bool": 1, "uint8": 1, "int8": 1, "int16": 2, "int32": 4, "int64": 8}
+TYPE_BYTES = ELEMENT_BYTES | INTEGER_BYTES  # `ELEMENT_BYTES` has the floating types, which tensor cores take.
 PTX_TYPES = {
     "float8_e4m3fn": "e4m3",
     "float8_e5m2": "e5m2",

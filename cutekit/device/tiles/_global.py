@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from cutlass import Int32, Int64, Uint32
 
-from cutekit.device.ptx import ELEMENT_BYTES, Value, select
+from cutekit.device.ptx import TYPE_BYTES, Value, select
 
 _WIDEST_ACCESS = 16
 
@@ -26,7 +26,7 @@ class TensorType:
     @classmethod
     def of(cls, dtype: str, shape: Sequence[int], strides: Sequence[int], address: int) -> "TensorType":
         """The type of a real tensor, whose strides are in elements."""
-        size, modes = ELEMENT_BYTES[dtype], [mode for mode, extent in enumerate(shape) if extent > 1]
+        size, modes = TYPE_BYTES[dtype], [mode for mode, extent in enumerate(shape) if extent > 1]
         contiguous = next((mode for mode in reversed(modes) if strides[mode] == 1), None)
         if contiguous is None:
             return cls(dtype, None, size)
@@ -35,7 +35,7 @@ class TensorType:
 
     def bind(self, address: Value, shape: Sequence[Value], strides: Sequence[Value]) -> "GlobalTensor":
         """The tensor inside a kernel, from its run-time address, extents and strides in bytes."""
-        known = (ELEMENT_BYTES[self.dtype] if mode == self.contiguous else x for mode, x in enumerate(strides))
+        known = (TYPE_BYTES[self.dtype] if mode == self.contiguous else x for mode, x in enumerate(strides))
         return GlobalTensor(self.dtype, address, tuple(shape), tuple(known), self.alignment)
 
 
@@ -81,7 +81,7 @@ class GlobalTensor:
     @property
     def element_bytes(self) -> int:
         """Bytes in one element."""
-        return ELEMENT_BYTES[self.dtype]
+        return TYPE_BYTES[self.dtype]
 
     @property
     def major(self) -> int | None:

@@ -1,42 +1,53 @@
 """`cutekit.kernel`: a plain function of building blocks, made callable on torch tensors."""
 
+import collections
 import functools
-import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64, const_expr, cute
 
 from cutekit import tma
-from cutekit.device.block import Block
 from cutekit.device.mma import torch_allows_tf32
-from cutekit.device.ptx import ELEMENT_BYTES, SharedMemory
-from cutekit.device.sync import MAX_CLUSTER, MAX_WARPS, WARP, Cluster, block_of
-from cutekit.device.tiles import TensorType
-from cutekit.device.tma import MapExtents, TmaTensor
-from cutekit.ops._tensors import common_device, dtype_name
-from cutekit.runtime import compile_kernel, target_for
+from cutekit.device.sync import MAX_CLUSTER, MAX_WARPS, Cluster
+from cutekit.ops._call_path import Call, Launch, Operator, needs_dispatcher
+from cutekit.ops._tensors import common_device
+from cutekit.ops.kernel._operator import dispatch, name_of, named
+from cutekit.ops.kernel._parameters import INTEGERS, Bound, Parameters, TensorKind
+from cutekit.ops.kernel._variant import LaunchOptions, Variant
+from cutekit.runtime import Target, compile_kernel, target_for
 
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
+_SM_WARPS, _SM_BLOCKS = 64, 32
 
 
 def kernel(
-    warps: int = 1, *, plans: Mapping[str, tma.Plan] | None = None, cluster: tuple[int, int] = (1, 1)
+    warps: int = 1,
+    *,
+    plans: Mapping[str, tma.Plan] | None = None,
+    cluster: tuple[int, int] = (1, 1),
+    blocks_per_sm: int | None = None,
+    pdl: bool = False,
 ) -> Callable[[Callable[..., None]], "KernelFunction"]:
     """Makes `function(block, *parameters)` a kernel of `warps` warps a block, called as `function(*args, grid=...)`.
 
     A tensor arrives as a `GlobalTensor`, or as a `TmaTensor` if `plans` has its parameter's name; an int arrives as an
-    Int32 and a float as a Float32. `cluster` groups consecutive blocks along the grid's first axis. The function is
-    traced again for each new combination of types, contiguous modes, alignments and torch's TF32 setting.
+    Int32 and a float as a Float32. None, strings, tuples, types, functions and whatever is annotated `Constexpr` are
+    compiled in. The function is traced again for each new combination of those, and of types, contiguous modes,
+    alignments and torch's TF32 setting.
+
+    `cluster` groups consecutive blocks along the grid's first axis. `blocks_per_sm` limits the registers so that so
+    many blocks fit on an SM. With `pdl`, the launch overlaps the previous kernel, and the function starts after it.
     """
     if not isinstance(warps, int) or not 1 <= warps <= MAX_WARPS:
         raise ValueError(f"warps is {warps!r}. Pass 1 to {MAX_WARPS}, as in @cutekit.kernel(warps=4).")
     if len(cluster) != 2 or min(cluster) < 1 or cluster[0] * cluster[1] > MAX_CLUSTER:
         raise ValueError(f"cluster is {cluster!r}. Pass two positive extents, of at most {MAX_CLUSTER} blocks in all.")
-    return lambda function: KernelFunction(function, warps, dict(plans or {}), Cluster(cluster))
+    most = min(_SM_WARPS // warps, _SM_BLOCKS)
+    if blocks_per_sm is not None and not (isinstance(blocks_per_sm, int) and 1 <= blocks_per_sm <= most):
+        raise ValueError(f"blocks_per_sm is {blocks_per_sm!r}. For blocks of {warps} warps, pass 1 to {most}.")
+    options = LaunchOptions(warps, Cluster(cluster), blocks_per_sm or 0, bool(pdl))
+    return lambda function: KernelFunction(function, plans or {}, options)
 
 
 class Compiled(NamedTuple):
@@ -51,141 +62,145 @@ class Compiled(NamedTuple):
 class KernelFunction:
     """What `kernel` returns."""
 
-    def __init__(self, function: Callable[..., None], warps: int, plans: dict[str, tma.Plan], cluster: Cluster) -> None:
+    def __init__(self, function: Callable[..., None], plans: Mapping[str, tma.Plan], options: LaunchOptions) -> None:
         functools.update_wrapper(self, function)
-        self._function, self._warps, self._plans, self._cluster = function, warps, plans, cluster
-        self._names = list(inspect.signature(function).parameters)[1:]
-        self._variants: dict[Any, _Variant] = {}
-        if unknown := sorted(plans.keys() - set(self._names)):
-            raise ValueError(f"plans names {unknown}, which the function does not take. Use some of {self._names}.")
+        self._function, self._options, self._parameters = function, options, Parameters(function, plans)
+        self._variants: dict[Any, Variant] = {}
+        operands = collections.namedtuple("operands", self._parameters.names, rename=True)  # type: ignore[misc]
+        self._operator = Operator(operands, self._prepare)
+        self._name = name_of(self, getattr(function, "__qualname__", "kernel"))
 
-    def __call__(self, *args: Any, grid: int | Sequence[int]) -> None:
+    def __call__(self, /, *args: Any, grid: int | Sequence[int], **keywords: Any) -> None:
         """Launches `grid` blocks on the tensors' current stream. Autograd does not record it."""
-        extents = self._checked_grid(grid)
-        kinds, values = self._bind(args)
-        tensors = {name: x for name, x in zip(self._names, args, strict=True) if isinstance(x, torch.Tensor)}
-        if not tensors:
-            raise TypeError("A kernel runs where its tensors are, and this call has none. Pass at least one.")
-        target = target_for(common_device(tensors))
-        variant = self._variant(kinds, target.arch)
-        function = target.load(variant)
-        for index in variant.stored:
-            self._plans[self._names[index]].check(args[index], store=True)
-        if all(extents):
-            target.launch(function, list(tensors.values()), values, extents, variant.memory.bytes)
+        if torch.compiler.is_dynamo_compiling():
+            _allow_in_graph()
+            _call_in_graph(self._name, grid, list(keywords), [_for_graph(x) for x in (*args, *keywords.values())])
+            return
+        bound, extents = self._parameters.bind(args, keywords), self._checked_grid(grid)
+        is_plain = all(type(n) is int for n in extents)
+        if is_plain and self._operator.repeat(bound.tensors, (*bound.numbers, *extents), (bound.kinds, all(extents))):
+            return
+        self._check(bound.tensors)
+        if needs_dispatcher(bound.tensors):
+            self._dispatch(bound, extents)
+        else:
+            self._operator.run(bound.tensors, (*bound.numbers, *extents), (bound.kinds, all(extents)))
 
-    def compile(self, *args: Any, arch: str = "sm_90a") -> Compiled:
+    def compile(self, /, *args: Any, arch: str = "sm_90a", **keywords: Any) -> Compiled:
         """Compiles for arguments like these, which may be on any device. Needs no GPU."""
-        variant = self._variant(self._bind(args)[0], arch)
+        tensors, _, kinds = self._parameters.bind(args, keywords)
+        self._parameters.check_tensors(tensors)
+        variant = self._variant(tensors, kinds, arch)
+        _geometries(variant, tensors)
         artifact = compile_kernel(variant, arch)
         return Compiled(variant.memory.bytes, artifact.registers, artifact.stack_bytes, artifact.ptx)
 
     def _checked_grid(self, grid: Any) -> tuple[int, ...]:
-        given = tuple(grid) if isinstance(grid, Sequence) else (grid,)
-        extents = (*given, 1, 1)[:3]
-        fits = all(isinstance(n, int) and 0 <= n <= limit for n, limit in zip(extents, _GRID_LIMITS, strict=True))
-        if not (1 <= len(given) <= 3 and fits) or extents[0] % self._cluster.size:
-            raise ValueError(
-                f"grid is {grid!r}. Pass one to three block counts, of at most {_GRID_LIMITS}, "
-                f"the first a multiple of the cluster's {self._cluster.size}."
-            )
-        return extents
-
-    def _bind(self, args: Sequence[Any]) -> tuple[Any, tuple[Any, ...]]:
-        if len(args) != len(self._names):
-            raise TypeError(f"The kernel takes {self._names}, and got {len(args)} arguments. Pass each, in order.")
-        described = [_describe(name, x, self._plans.get(name)) for name, x in zip(self._names, args, strict=True)]
-        return tuple(kind for kind, _ in described), tuple(value for _, value in described)
-
-    def _variant(self, kinds: tuple[Any, ...], arch: str) -> "_Variant":
-        key = kinds, arch, torch_allows_tf32()
-        return self._variants.setdefault(key, _Variant(self._function, self._warps, self._cluster, kinds))
-
-
-class _TensorKind(NamedTuple):
-    rank: int
-    type: TensorType | None
-    plan: tma.Plan | None
-
-
-def _describe(name: str, x: Any, plan: tma.Plan | None) -> tuple[Any, Any]:
-    """What the kernel is compiled for, and what a launch passes."""
-    if plan is None and (isinstance(x, float) or isinstance(x, int) and -(2**31) <= x < 2**31):
-        return (Float32, x) if isinstance(x, float) else (Int32, int(x))
-    if not isinstance(x, torch.Tensor) or x.layout is not torch.strided:
-        raise TypeError(f"{name} is {x!r:.40}. Pass a dense torch.Tensor or, with no plan, a float or a 32-bit int.")
-    if max(x.shape, default=0) >= 2**31:
-        raise ValueError(f"{name} has shape {tuple(x.shape)}. Split it, so that each extent is under 2^31.")
-    if plan is not None:
-        return _TensorKind(x.dim(), None, plan), (x.data_ptr(), tuple(x.shape), MapExtents.of(plan.check(x)))
-    if dtype_name(x.dtype) not in ELEMENT_BYTES or x.dim() < 2:
-        raise TypeError(
-            f"{name} is {x.dtype} with shape {tuple(x.shape)}. Pass two modes or more (expand a vector), "
-            f"of one of {', '.join(ELEMENT_BYTES)}."
+        given = tuple(grid) if isinstance(grid, tuple | Sequence) else (grid,)
+        extents, size = (*given, 1, 1)[:3], self._options.cluster.size
+        if 1 <= len(given) <= 3 and all(isinstance(n, int | torch.SymInt) for n in extents):
+            if not all(isinstance(n, int) for n in extents):  # The operator checks it when it runs.
+                return extents
+            if min(extents) >= 0 and all(map(int.__le__, extents, _GRID_LIMITS)) and extents[0] % size == 0:
+                return extents
+        raise ValueError(
+            f"grid is {grid!r}. Pass one to three block counts, of at most {_GRID_LIMITS}, "
+            f"the first a multiple of the cluster's {size}."
         )
-    kind = _TensorKind(x.dim(), TensorType.of(dtype_name(x.dtype), x.shape, x.stride(), x.data_ptr()), None)
-    return kind, (x.data_ptr(), tuple(x.shape), tuple(stride * x.element_size() for stride in x.stride()))
+
+    def _check(self, tensors: Sequence[Any]) -> None:
+        if all(x is None for x in tensors):
+            raise TypeError("A kernel runs where its tensors are, and this call has none. Pass at least one.")
+        self._parameters.check_tensors(tensors)
+        common_device(dict(zip(self._parameters.names, tensors, strict=True)))
+
+    def _variant(self, tensors: Sequence[Any], kinds: Sequence[Any], arch: str) -> Variant:
+        described = zip(kinds, self._parameters.plans, tensors, strict=True)
+        kinds = tuple(kind or TensorKind.of(plan, x) for kind, plan, x in described)
+        variant = Variant(self._function, tuple(self._parameters.by_keyword), self._options, kinds)
+        return self._variants.setdefault((kinds, arch, torch_allows_tf32()), variant)
+
+    def _prepare(self, tensors: Any, options: tuple[Any, bool], target: Target) -> Call:
+        (kinds, has_blocks), tf32 = options, torch_allows_tf32()
+        self._parameters.check_tensors(tensors)
+        variant = self._variant(tensors, kinds, target.arch)
+        geometries = _geometries(variant, tensors)
+        target.load(variant)
+        for index in variant.written:
+            if plan := self._parameters.plans[index]:
+                plan.check(tensors[index], store=True)
+        return Call(
+            [Launch(variant, (geometries, variant.memory.bytes))] * has_blocks,
+            mutated=[tensors._fields[index] for index in variant.written],
+            is_current=lambda: torch_allows_tf32() == tf32,
+        )
+
+    def _written(self, tensors: Sequence[Any], kinds: Sequence[Any]) -> frozenset[int]:
+        """The parameters that the kernel writes to, which only tracing it can tell."""
+        target = target_for(next(x for x in tensors if x is not None).device)
+        variant = self._variant(tensors, kinds, target.arch)
+        target.load(variant)
+        return frozenset(variant.written)
+
+    def _dispatch(self, bound: Bound, grid: Sequence[int]) -> None:
+        written = self._written(bound.tensors, bound.kinds)
+        given = {index: x for index, x in enumerate(bound.tensors) if x is not None}
+        numbers = list(zip(bound.numbers, (kind for kind in bound.kinds if isinstance(kind, type)), strict=True))
+        integers, reals = ([x for x, kind in numbers if (kind in INTEGERS) == wanted] for wanted in (True, False))
+        call = _Dispatched(self, bound.kinds, written)
+        name = name_of(call, f"{self._name} {[getattr(kind, 'value', None) for kind in bound.kinds]}")
+        dispatch(name, list(given.values()), [i in written for i in given], [*grid, *integers], reals)
 
 
-@dataclass(frozen=True, eq=False)
-class _Planned(TmaTensor):
-    """Also knows its `shape`, and notes when it is stored to, since a store has more rules than a load."""
-
-    shape: tuple[Any, ...] = ()
-    _note_store: Any = None
-
-    def store(self, *args: Any, **keywords: Any) -> None:
-        self._note_store()
-        super().store(*args, **keywords)
+def _geometries(variant: Variant, tensors: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(kind.geometry(x) for kind, x in zip(variant.kinds, tensors, strict=True) if x is not None)
 
 
-@dataclass(frozen=True, eq=False)
-class _Variant:
-    """The function for one combination of argument kinds. Tracing it fills in `memory` and `stored`."""
+class _Dispatched(NamedTuple):
+    """What the torch operator calls, with real tensors. The grid comes first among the integers."""
 
-    function: Callable[..., None]
-    warps: int
-    cluster: Cluster
+    kernel: KernelFunction
     kinds: tuple[Any, ...]
-    memory: SharedMemory = field(default_factory=SharedMemory)
-    stored: set[int] = field(default_factory=set)
+    written: frozenset[int]
 
-    def arguments(self) -> tuple[Any, ...]:
-        def example(kind: Any) -> Any:
-            if not isinstance(kind, _TensorKind):
-                return kind(0)
-            rest = MapExtents.example(kind.plan) if kind.plan else (Int64(0),) * kind.rank
-            return Int64(0), (Int32(0),) * kind.rank, rest
+    def __call__(self, given: Sequence[Any], integers: Sequence[int], reals: Sequence[float]) -> None:
+        kernel, left = self.kernel, (iter(given), iter(integers[3:]), iter(reals))
+        tensors, grid = [None if kind else next(left[0]) for kind in self.kinds], kernel._checked_grid(integers[:3])
+        scalars = [(i, kind) for i, kind in enumerate(self.kinds) if isinstance(kind, type)]
+        numbers = [next(left[1 if kind in INTEGERS else 2]) for _, kind in scalars]
+        for (index, kind), number in zip(scalars, numbers, strict=True):
+            if kind in INTEGERS:
+                kernel._parameters.kind(index, number)  # This checks the range of what was symbolic.
+        if undeclared := kernel._written(tensors, self.kinds) - self.written:
+            raise RuntimeError(
+                f"The kernel writes to {kernel._parameters.names[min(undeclared)]} with these strides, and did not "
+                "with those that torch traced. Make it write to the same tensors whatever their strides."
+            )
+        kernel._operator.run(tensors, (*numbers, *grid), (self.kinds, all(grid)))
 
-        return tuple(map(example, self.kinds)), (Int32(0),) * 3, Int32(0)
 
-    def _descriptors(self, values: Any) -> tuple[TmaTensor | None, ...]:
-        plans = (getattr(kind, "plan", None) for kind in self.kinds)
-        return tuple(plan and TmaTensor.bind(plan, x[0], x[2]) for plan, x in zip(plans, values, strict=True))
+def _constant_for_dynamo(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing dynamo takes."""
+    function._dynamo_marked_constant = True
+    return function
 
-    @cute.jit
-    def __call__(self, values: Any, grid: Any, shared_bytes: Int32, stream: CUstream) -> None:
-        self.kernel(values, self._descriptors(values)).launch(
-            grid=grid,
-            block=(self.warps * WARP, 1, 1),
-            cluster=(self.cluster.size, 1, 1) if const_expr(self.cluster.size > 1) else None,
-            smem=shared_bytes,
-            stream=stream,
-        )
 
-    @cute.kernel
-    def kernel(self, values: Any, descriptors: Any) -> None:
-        self._trace(values, descriptors)
+@_constant_for_dynamo
+def _allow_in_graph() -> None:
+    torch.compiler.allow_in_graph(_call_in_graph)
 
-    kernel.set_name_prefix("cutekit_kernel", remove_cutlass_symbol=True, keep_mangled_name=False)
 
-    def _trace(self, values: Any, descriptors: Any) -> None:
-        def parameter(index: int, kind: Any, value: Any, mapped: TmaTensor | None) -> Any:
-            if mapped is not None:
-                return _Planned(**vars(mapped), shape=value[1], _note_store=lambda: self.stored.add(index))
-            return value if kind in (Int32, Float32) else kind.type.bind(*value)
+@_constant_for_dynamo
+def _name_function(function: Any) -> str:
+    return name_of(function, repr(function))
 
-        self.memory.bytes = 0  # An earlier trace may have failed halfway.
-        parameters = map(parameter, range(len(values)), self.kinds, values, descriptors)
-        with block_of(self.warps):
-            self.function(Block(self.warps, self.cluster, self.memory), *parameters)
+
+def _for_graph(x: Any) -> list[Any]:
+    """A graph cannot hold a function, so it holds a name for it."""
+    return [None, _name_function(x)] if not isinstance(x, torch.Tensor) and callable(x) else [x, None]
+
+
+def _call_in_graph(name: str, grid: Any, keywords: list[str], given: list[list[Any]]) -> None:
+    """Dynamo records this call whole. The next stage of torch.compile runs it, and records the operator."""
+    values, first = [x if function is None else named(function) for x, function in given], len(given) - len(keywords)
+    named(name)(*values[:first], grid=grid, **dict(zip(keywords, values[first:], strict=True)))
