@@ -22,7 +22,7 @@ _HOW_TO_WAIT = {
     "tcgen05.st": "Run tcgen05.wait::st (cute.arch.fence_view_async_tmem_store) after the store, before the barrier.",
     "tcgen05.ld": "Run tcgen05.wait::ld (cute.arch.fence_view_async_tmem_load) after the load, before the barrier.",
 }
-_BARRIER = "Put a barrier between them (cute.arch.sync_threads, or an mbarrier's arrive and wait)"
+_BARRIER = "Put a barrier between them, such as cute.arch.sync_threads()"
 FENCE = "fence.proxy.async (cute.arch.fence_view_async_shared)"
 
 
@@ -32,12 +32,15 @@ def how_to_wait(mechanism: str) -> str:
 
 def how_to_order(earlier: str, later: str, both_write: bool) -> str:
     """For a race. The access that came first in this run need not be the one that was meant to."""
-    if earlier != WARP:
-        return how_to_wait(earlier)
-    if later == WARP:
-        return f"{_BARRIER}{', or give each its own buffer' * both_write}."
-    name = "copy" if later == COPY else later
-    return (
-        f"If the {name} is meant to come second, it starts too early. {_BARRIER}.\n"
-        f"If it is meant to come first, the warp does not wait for it. {how_to_wait(later)}"
-    )
+    if earlier == later:
+        return how_to_wait(earlier) if earlier != WARP else f"{_BARRIER}{', or give each its own buffer' * both_write}."
+    if earlier == BULK and later == WARP:
+        return how_to_wait(BULK)
+    return "\n".join(_if_first(*pair) for pair in ((earlier, later), (later, earlier)))
+
+
+def _if_first(first: str, second: str) -> str:
+    if first != WARP:
+        return f"If the {first} is meant to come first: {how_to_wait(first)}"
+    release = ", or release the buffer only after this access" * (second not in (PER_THREAD, BULK))
+    return f"If the warp's access is meant to come first: {_BARRIER}{release}."

@@ -103,7 +103,10 @@ class GlobalOrder:
         """Checks and records an access to `rows` of `size` bytes. `changes` says which of them a write alters."""
         if memory.end > MAX_FOLLOWED_BYTES:
             if role != READ:
-                message = f"Races are not checked in {memory.name}: it spans more than {MAX_FOLLOWED_BYTES >> 20} MiB."
+                message = (
+                    f"The kernel writes {memory.name}, which spans more than {MAX_FOLLOWED_BYTES >> 20} MiB. "
+                    "So races in it, reads of unwritten shared memory and further seeds go unchecked."
+                )
                 actors.report("unchecked", message, "Simulate a smaller problem.", (role, event))
             return
         shadow = self._shadows.get(memory) or self._shadows.setdefault(memory, _Shadow(len(memory.data)))

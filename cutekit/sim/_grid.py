@@ -144,9 +144,10 @@ class Grid:
     def _fail(self, error: SimulationError) -> None:
         """Takes a finding that ends the launch, and which therefore cannot be suppressed."""
         self.launch.failed = True
-        if isinstance(error, OutOfBounds) and self.unwritten_reads:
-            place, site = next(iter(self.unwritten_reads.values()))
-            error.advice += f"The address may be garbage. {place} was read at {site.location}, but never written."
+        loads = [(place, site) for place, site in self.unwritten_reads.values() if "ld." in site.ptx]
+        if isinstance(error, OutOfBounds) and loads and not error.advice:
+            place, site = loads[0]
+            error.advice = f"The address may be garbage. {place} was read at {site.location}, but never written."
         self._keep(Finding.of(error, self.launch.name, self.options.seed >> SEED_SHIFT))
 
     def _resident_clusters(self) -> int:

@@ -63,12 +63,14 @@ class _Mapped(Memory):
     """A buffer in global memory. It keeps what it held before the launch first wrote to it."""
 
     is_global = True
+    is_written = False
     before: bytes | None = None
 
     def check(self, low: int, high: int, write: bool) -> None:
         super().check(low, high, write)
-        if write and self.before is None and self.end <= MAX_FOLLOWED_BYTES:
-            self.before = self.contents().tobytes()
+        if write and not self.is_written:
+            self.is_written = True
+            self.before = self.contents().tobytes() if self.end <= MAX_FOLLOWED_BYTES else None
 
     def contents(self) -> Array:
         return self.data[self.start : self.end]
@@ -133,6 +135,9 @@ class GlobalMemory:
     def redo(self, written: dict[int, bytes]) -> None:
         for k, data in written.items():
             self._memories[k].contents()[:] = np.frombuffer(data, np.uint8)
+
+    def can_undo(self) -> bool:
+        return all(memory.before is not None for memory in self._memories.values() if memory.is_written)
 
     def undo(self) -> None:
         """Puts back what the buffers held before the launch."""

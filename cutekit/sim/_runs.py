@@ -27,20 +27,26 @@ _ADVICE = "Write it first, as by zeroing the buffer, or keep the value out of th
 def simulate(
     program: "Program", launch: Launch, parameters: bytes, buffers: Iterable[Buffer], options: Options
 ) -> None:
-    """Runs a launch. Memory, output and the record in `launch` are those of the first seed, unless another raises."""
+    """Runs a launch. Memory, output and the record in `launch` are those of the first seed."""
     buffers = list(buffers)
-    for extra in range(1, options.seeds):
+    first = Grid(program, launch, parameters, buffers, options)
+    _run(first, parameters, buffers)
+    result = first.memory.written() if options.seeds > 1 else {}
+    for extra in range(1, options.seeds if first.memory.can_undo() else 1):
         trial = options._replace(seed=options.seed + (extra << SEED_SHIFT), timeline=False, profile=False)
-        grid = Grid(program, dataclasses.replace(launch), parameters, buffers, trial)
-        with contextlib.redirect_stdout(io.StringIO()):
-            _run(grid, parameters, buffers)
-        grid.memory.undo()
-    _run(Grid(program, launch, parameters, buffers, options), parameters, buffers)
+        grid = Grid(program, dataclasses.replace(launch, failed=False), parameters, buffers, trial)
+        first.memory.undo()
+        try:
+            with contextlib.redirect_stdout(io.StringIO()):
+                _run(grid, parameters, buffers)
+        finally:
+            grid.memory.undo()
+            first.memory.redo(result)
 
 
 def _run(grid: Grid, parameters: bytes, buffers: list[Buffer]) -> None:
     grid.run()
-    if grid.launch.failed or not grid.unwritten_reads:
+    if grid.launch.failed or not grid.unwritten_reads or not grid.memory.can_undo():
         return
     racing = {site.ptx_line for finding in grid.launch.findings if finding.kind == "race" for site in finding.sites}
     lines: dict[object, list[int]] = {}
