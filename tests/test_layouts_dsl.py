@@ -100,6 +100,35 @@ def dsl_atom(name):
     return [str(atom.layout_src_tv), str(atom.layout_dst_tv)]
 
 
+def dsl_tiled():
+    """For tiled MMAs and copies: what `from_dsl` makes of each, and the DSL's own thread-value layouts."""
+    import cutlass
+    from cutlass import cute
+    from cutlass.cute.nvgpu import CopyUniversalOp, tcgen05, warp
+
+    half, permuted = cutlass.Float16, (32, cute.make_layout((8, 2, 2), stride=(1, 16, 8)), 16)
+    ampere = cute.make_tiled_mma(dsl_mma("mma.sync.m16n8k16", half), (2, 2, 1), permutation_mnk=permuted)
+    blackwell = cute.make_tiled_mma(dsl_mma("tcgen05.m256n128k16.cta2", half))
+    mmas = [ampere, blackwell, cute.make_tiled_mma(dsl_mma("mma.sync.m16n8k8", half), (1, 2, 4))]
+    copies = [
+        cute.make_tiled_copy_C(cute.make_copy_atom(operation(transpose, count), half), ampere)
+        for operation in (warp.LdMatrix8x8x16bOp, warp.StMatrix8x8x16bOp)
+        for transpose in (False, True)
+        for count in (1, 2, 4)
+    ]
+    vectors = cute.make_copy_atom(CopyUniversalOp(), half, num_bits_per_copy=128)
+    copies.append(cute.make_tiled_copy_tv(vectors, cute.make_layout((16, 2), stride=(2, 1)), cute.make_layout((1, 8))))
+    accumulator = blackwell.make_fragment_C(blackwell.partition_shape_C((256, 128)))
+    for operation in (tcgen05.Ld32x32bOp, tcgen05.Ld16x256bOp, tcgen05.St32x32bOp, tcgen05.St16x128bOp):
+        atom = cute.make_copy_atom(operation(tcgen05.Repetition.x4), cutlass.Float32)
+        copies.append(tcgen05.make_tmem_copy(atom, accumulator))
+    pairs = [(getattr(L.from_dsl(x), k.lower()), getattr(x, f"tv_layout_{k}_tiled")) for x in mmas for k in "ABC"]
+    pairs += [(getattr(L.from_dsl(x), k), getattr(x, f"layout_{k}_tv_tiled")) for x in copies for k in ("src", "dst")]
+    pairs.append((L.from_dsl(vectors).src, vectors.layout_src_tv))
+    assert all("T1" in L.from_dsl(x).draw().text(10_000) for x in copies[:-2]) and L.from_dsl(ampere.get_slice(0)).atom
+    return [(str(ours), str(theirs)) for ours, theirs in pairs]
+
+
 def names(arch):
     return [name for name in atoms.catalogue() if name.startswith("wgmma") == (arch == "sm_90a")]
 
@@ -137,13 +166,17 @@ def test_each_atom_equals_that_of_the_dsl(arch):
             assert [L.coalesce(x, (1, 1)) for x in ours] == [L.coalesce(x, (1, 1)) for x in theirs], name
 
 
+def test_tiled_mmas_and_copies_equal_those_of_the_dsl():
+    pairs = ask_dsl("tiled", "sm_100a")
+    assert len(pairs) == 44 and [pair for pair in pairs if len({L.coalesce(x, (1, 1)) for x in pair}) > 1] == []
+
+
 if __name__ == "__main__":
     from cutlass._mlir import ir
 
     with ir.Context(), ir.Location.unknown():
         module = ir.Module.create()
         with ir.InsertionPoint(module.body):
-            found = (
-                dsl_algebra() if sys.argv[1] == "algebra" else list(map(dsl_atom, names(os.environ["CUTE_DSL_ARCH"])))
-            )
+            asked = {"algebra": dsl_algebra, "tiled": dsl_tiled}.get(sys.argv[1])
+            found = asked() if asked else list(map(dsl_atom, names(os.environ["CUTE_DSL_ARCH"])))
     print(json.dumps(found))

@@ -47,6 +47,7 @@ SPELLINGS = {
     f"Sw<3,4,3>_smem_ptr[16b](0x400) o {ROWS}:\n    0    1    2\n   64   65   66": IN_BYTES,
     f"Sw<3,4,3> o smem_sparse<2>_ptr[16b](unset) o {ROWS}": IN_BYTES,
     "(_8,_64):\n  (_64,_1)": ROWS,
+    "make_tensor(make_gmem_ptr(a), make_shape(8, 64), make_stride(64, _1{}))": ROWS,
     "_8:_1": "8:1",
     "8:1": "8:1",
 }
@@ -129,6 +130,9 @@ def test_an_ordinary_log_has_no_layouts():
         "(4,8):(1,4",
         "8),3):((1,4),32)",
         "(4,8):(1,4,2)",
+        "Layout<Shape<_2,_8>, Stride<…>>",
+        "ComposedLayout<Swizzle<3,3,3>, C<0>, Layout<tuple<C<8>, ...",
+        "cute.make_layout((x.shape[0], 8))",
         "Sw<3,4,> o 0 o (8,64):(64,1)",
         "composition(Swizzle<3,4,2>{}, Layout<_8>{})",
         "Tensor<ViewEngine<swizzle_ptr<Swizzle<3,4,3>, smem_ptr<T*>>>, Layout<_8>>",

@@ -111,7 +111,7 @@ def _read(text: str, unknowns: list[int], pick: int | None) -> Pasted | _Several
     if len(found) < 2 and not reasons and len(text) <= MAX_LENGTH:
         return read(text, unknowns)
     if not found:
-        raise L.LayoutError(f"found no layout, such as (4,8):(8,1), in these {len(text):,} characters")
+        raise L.LayoutError(f"found no layout, such as (4,8):(8,1), in these {len(text):,} characters of UTF-8")
     if pick is not None or (len(found) == 1 and not reasons):
         chosen = found[(pick or 1) - 1][0]
         if chosen.problem:

@@ -38,13 +38,16 @@ _HEAD = re.compile(
 _SWIZZLE_TRACE = re.compile(r"\bS(?:w|wizzle)? ?(?:<|\d ?, ?\d)|< ?\d+ ?, ?\d+ ?, ?-?\d+ ?>")
 _JOINED = re.compile(r"\s{0,8}(?:[>)]\s{0,8})?(?:o\b|_|,\s?\")")  # after a swizzle that is part of something more
 _SHAPE_CHARACTERS = frozenset("0123456789_,()?{}idv= \t\n")
-_BEFORE_BARE = re.compile(r"(?:^[ \t]*(?:[-*+•] +|\d+[.)] +)?|[^\d:]: *|[=,;(`'\"] *|\"\[|\bo +)\Z", re.MULTILINE)
-_AFTER_BARE = re.compile(r"[ \t]{0,200}(?:$|[,;)`'\"#>]|\]\"|//|/\*|o\s)", re.MULTILINE)
+_BEFORE_BARE = re.compile(r"(?:^[ \t]*(?:[-*+•] +|\d+[.)] +)?|[^\d:]: *|[=,;(|`'\"] *|\"\[|\bo +)\Z", re.MULTILINE)
+_AFTER_BARE = re.compile(r"[ \t]{0,200}(?:$|[,;)|`'\"#>]|\]\"|//|/\*|o\s)", re.MULTILINE)
 _NESTED = re.compile(r"\([( ]{0,80}[-_\d?)]")
-_GOES_ON = re.compile(r"\w|[./]\d|(?: : |:)_?-?[\d?(]")
+_BEGUN = re.compile(r"(?:\w{0,8}Layout ?<|make_layout\()[^\n;]{0,60}?\d[^\n;]{0,200}")
+_GOES_ON = re.compile(r"_?[^\W_]|[./]\d|(?: : |:)_?-?[\d?(]")
 _DECLARATION = re.compile(r"(?:^|[;{])[\w \t]*\Z", re.MULTILINE)
 _END_OF_STATEMENT = re.compile(r"[ \t]{0,200}(?:$|;|#|//)", re.MULTILINE)
-_LABEL = re.compile(r"([^\W\d][\w .<>()\[\],-]*?)[\s`*\"']*(?::|=|->)\s*(?:decltype\(|const |[`'\"(]|\w+(?:::|\.))*\Z")
+_LABEL = re.compile(
+    r"(<?[^\W\d][\w .<>()\[\],-]*?)[\s`*\"']*(?::|=|->)\s*(?:decltype\(|const |[`'\"(]|\w+(?:::|\.))*\Z"
+)
 
 
 @dataclass(frozen=True)
@@ -157,7 +160,8 @@ class _Scanner:
         try:
             value, end = self.source.term(start)
         except NotSource:
-            return None
+            problem = Unresolved("it is cut short, or has an expression that is more than arithmetic")
+            return self._found(problem, start, begun.end(), True) if (begun := _BEGUN.match(self.text, start)) else None
         if not isinstance(value, (Layout, SwizzledLayout, Swizzle, Pasted, Unresolved)):
             return None
         if isinstance(value, Swizzle) and _JOINED.match(self.text, end):

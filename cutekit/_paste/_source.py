@@ -97,6 +97,9 @@ class Source:
             if self.text[opener : opener + 1] in tuple(openers):
                 items, end = self._arguments(opener, nesting)
                 lists.append(items)
+        if self.text[end : end + 1] == "[":  # such as x.shape[0], whose value no text gives
+            end = self._arguments(end, nesting)[1]
+            return Term(Name(self._excerpt(at, end)), end)
         arguments = next(filter(None, lists), [])
         value = self._apply(name[0], arguments, is_declaration="&" in self.text[at:end] and self.text[end - 1] == ")")
         marks = _POINTER_MARKS.match(self.text, self._skip(end))

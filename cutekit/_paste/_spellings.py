@@ -136,6 +136,8 @@ class Spelling:
 
     def _tensor(self, arguments: list[Any]) -> Any:
         engine, layout = arguments[0], arguments[-1]
+        if type(layout) is tuple and len(arguments) > 1:
+            layout = self._layout(arguments[1:])
         if not isinstance(layout, (Layout, SwizzledLayout)):
             return layout if isinstance(layout, Unresolved) else Name("Tensor", tuple(arguments))
         parts = list(_parts(engine))

@@ -20,7 +20,6 @@ _LABEL_PARTS = re.compile(r"\[(?!\d+b\])[^\[\]]*\]|(?<=[^\W\d])\([^()]*\)|\.[a-z
 _IN_A_TUPLE = re.compile(r", ?[\d_(]")
 _NOTATION = re.compile(
     rf"\b{_SWIZZLE}|\[\d+b\]|(?:[Tt]ensor|\bptr)<|!cute|\so\s|[\d?)}}]\s*:[\s(]*[-_]*[\d?)]|[\d?]@\d"
-    r"|Layout\w{0,20}\s?<|make_\w{0,20}layout|decltype|composition[x(]"
 )
 
 
@@ -50,6 +49,8 @@ def _plain_text(text: str) -> str:
         raise LayoutError(f"expected a layout's text, not {brief(text)}")
     if len(text) > MAX_LENGTH:
         raise LayoutError(f"the text has {len(text):,} characters; the limit is {MAX_LENGTH:,}. Paste one layout")
+    if text.count("\0") > len(text) // 4:
+        raise LayoutError("cannot read a layout at column 1: the text is UTF-16 or binary. Save it as UTF-8")
     return plain(text).rstrip().removesuffix(";").rstrip()
 
 
@@ -67,14 +68,18 @@ def read(text: str, unknowns: Sequence[int] = ()) -> Pasted:
     faults = []
     for start in _starts(line):
         try:
-            return replace(Reader(line, start, Unknowns(values)).line(), label=_tidy(line[:start]))
+            pasted, label = Reader(line, start, Unknowns(values)).line(), line[:start]
+            if not _spells_a_layout(label):
+                return replace(pasted, label=label.strip().rstrip(":= \t"))
         except Unreadable as fault:
             faults.append(fault)
     return _only_layout(text, values, _error(line, max(faults, key=lambda fault: fault.position)))
 
 
-def _tidy(label: str) -> str:
-    return label.strip().rstrip(":= \t")
+def _spells_a_layout(label: str) -> bool:
+    from cutekit._paste._scan import find_layouts
+
+    return ("<" in label or "(" in label) and any(not found.problem for found in find_layouts(label))
 
 
 def _only_layout(text: str, unknowns: Sequence[int], error: LayoutError) -> Pasted:
