@@ -25,8 +25,6 @@ _OPERAND_AXES = {"a": (0, 2), "b": (1, 2), "c": (0, 1)}
 class MmaAtom:
     """One matrix instruction. `a`, `b` and `c` map (thread, value) to column-major indices of M×K, N×K and M×N."""
 
-    __module__ = "cutekit.layouts"
-
     name: str
     shape_mnk: tuple[int, int, int]
     a: Layout
@@ -47,8 +45,6 @@ class MmaAtom:
 class CopyAtom:
     """One copy instruction. `src` and `dst` map (thread, value) to the elements that `tile` numbers."""
 
-    __module__ = "cutekit.layouts"
-
     name: str
     tile: Layout
     src: Layout
@@ -67,8 +63,6 @@ class CopyAtom:
 class TiledMma(MmaAtom):
     """CuTe's TiledMMA: `atom`, repeated over threads and values. `shape_mnk`, `a`, `b` and `c` are the whole tile's."""
 
-    __module__ = "cutekit.layouts"
-
     atom: MmaAtom
     threads: Layout  # from (the atom's thread, M, N, K) to a thread
 
@@ -76,8 +70,6 @@ class TiledMma(MmaAtom):
 @dataclass(frozen=True)
 class TiledCopy(CopyAtom):
     """CuTe's TiledCopy: `atom`, repeated over threads and values. `tile`, `src` and `dst` are the whole copy's."""
-
-    __module__ = "cutekit.layouts"
 
     atom: CopyAtom
 

@@ -54,8 +54,6 @@ _LABEL = re.compile(
 class Found:
     """A layout in a text. If it is damaged, or has unknowns without values, `layout` is None and `problem` says why."""
 
-    __module__ = "cutekit.layouts"
-
     layout: Any  # a Layout, a SwizzledLayout or a Swizzle
     label: str
     line: int

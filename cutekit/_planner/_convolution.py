@@ -22,8 +22,6 @@ class Convolution:
     pair (before, after), and `padding` itself "same" or "valid". What is meant for TMA comes width first instead.
     """
 
-    __module__ = "cutekit.tma"
-
     filter: tuple[int, ...]
     stride: tuple[int, ...]
     padding: tuple[tuple[int, int], ...]
