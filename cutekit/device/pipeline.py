@@ -217,8 +217,18 @@ class EmptyStage(Stage):
 
     _loaded: list[int] = field(default_factory=list)
 
-    def load(self, which: int, tensor: TmaTensor, origin: Sequence[Value], policy: Value = EVICT_NORMAL) -> None:
-        """Starts loading the tile of `loads[which]`, whose first element is at `origin` in the tensor."""
+    def load(
+        self,
+        which: int,
+        tensor: TmaTensor,
+        origin: Sequence[Value],
+        policy: Value = EVICT_NORMAL,
+        at: tuple[Value, Value] | None = None,
+    ) -> None:
+        """Starts loading the tile of `loads[which]`, whose first element is at `origin` in the tensor.
+
+        If the plan moves only a piece of the load's `matrix`, `at` is the row and column where this piece goes.
+        """
         pipeline, load, cluster = self.pipeline, self.pipeline.loads[which], self.pipeline.cluster
         if tensor.plan is not load.plan and tensor.plan != load.plan:
             raise ValueError(f"Load {which} has another plan than this tensor. Bind the tensor to the pipeline's plan.")
@@ -226,6 +236,7 @@ class EmptyStage(Stage):
         axis = load.shared_along
         part, mask = (0, 0) if axis is None else (cluster.part(axis), cluster.mask(axis))
         address, full = self.tile(which).address, pipeline._in_leader(pipeline._full(self.index))
+        address = address if at is None else address + self.tile(which).unswizzled_offset(*at)
         tensor.load(address, full, origin, part, mask, policy, cluster.paired)
 
     def barrier_for(self, which: int) -> Value:
@@ -260,9 +271,10 @@ class Producer:
     _next: _Position
 
     @contextlib.contextmanager
-    def fill(self) -> Iterator[EmptyStage]:
+    def fill(self, pieces: Sequence[Value] | None = None) -> Iterator[EmptyStage]:
         """Waits for a free stage. The block starts each of its loads once; consumers see it when they all land.
 
+        With `pieces`, it starts each load that many times instead, which may be a run-time number, and is not checked.
         If tcgen05 fills the stage, the block starts MMAs, and consumers see it when those finish.
         """
         stage, cluster = EmptyStage(self.pipeline, self._wait_until_free()), self.pipeline.cluster
@@ -272,11 +284,12 @@ class Producer:
             yield stage
             commit(full, cluster)
             return
-        expected = cluster.group * sum(load.plan.bytes_per_tile for load in self.pipeline.loads)
+        counted = zip(self.pipeline.loads, pieces or [1] * len(self.pipeline.loads), strict=True)
+        expected = cluster.group * sum(load.plan.bytes_per_tile * count for load, count in counted)
         with when(cluster.half() == 0), elect_one():
-            ptx(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {expected};", full)
+            ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", full, Int32(expected))
         yield stage
-        if sorted(stage._loaded) != list(range(len(self.pipeline.loads))):
+        if pieces is None and sorted(stage._loaded) != list(range(len(self.pipeline.loads))):
             raise ValueError(
                 f"This stage started loads {stage._loaded} of {len(self.pipeline.loads)}, so its barrier would count "
                 "the wrong bytes and hang. Call stage.load once for each."
