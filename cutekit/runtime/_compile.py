@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
-from cutekit.runtime import _cache
+from cutekit.runtime import _cache, _traced
 from cutekit.runtime._artifact import Artifact, resources
 
 _PACKAGE = Path(__file__).parent.parent
@@ -44,12 +44,14 @@ class Kernel(Protocol):
 def compile_kernel(kernel: Kernel, arch: str, lines: bool = False) -> Artifact:
     """Compiles `kernel` for `arch`, such as "sm_90a", or takes it from the cache. Needs no GPU.
 
-    Code from outside cutekit can change without notice, so kernels that hold any are cached in memory only.
+    Code from outside cutekit can change without notice, so a kernel that holds any is keyed by its traced IR if it
+    calls `finish_tracing`, and is otherwise cached in memory only.
     `lines` adds line information to the PTX.
     """
-    if holds_outside_code(kernel):
-        return _build(kernel, arch, lines)
     with _TRACING:  # It also covers the entry's file lock, which a forked child must not inherit.
+        if holds_outside_code(kernel):
+            settings = f"{toolchain()} {arch}"
+            return _decode(_traced.read_or_build(settings, lines, lambda: _encode(_build(kernel, arch, lines))))
         key = f"{toolchain()} {arch} {type(kernel).__module__}.{kernel!r}" + f" lines in {_PACKAGE}" * lines
         return _decode(_cache.read_or_build(key, lambda: _encode(_build(kernel, arch, lines))))
 

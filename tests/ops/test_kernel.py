@@ -6,7 +6,7 @@ from cutlass import Float64, Int64
 from products import tf32_allowed
 
 import cutekit
-from cutekit import sim, tma
+from cutekit import runtime, sim, tma
 from cutekit.device import Constexpr, Load, RegisterTile, SharedTile, copy, mma, wait_for_stores
 from cutekit.device.ptx import load_words, store_words
 
@@ -167,3 +167,24 @@ def test_gradients_pass_by_an_input_and_stop_at_an_overwritten_tensor(device):
     assert torch.equal(x.grad, 2 * x) and not out.requires_grad
     with pytest.raises(NotImplementedError, match="torch.autograd.Function"):
         overwritten.sum().backward()
+
+
+def test_the_disk_cache_is_keyed_by_what_was_traced(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUTEKIT_CACHE_DIR", str(tmp_path))
+    built, resources = [], runtime._compile.resources
+    monkeypatch.setattr(runtime._compile, "resources", lambda cubin: built.append(1) or resources(cubin))
+    settings = {}
+
+    def fill(block, out):
+        block.allocate(TILE)
+        copy(RegisterTile("float32", (16, 8), fill=settings["value"]), out)
+
+    results = []
+    for settings["value"] in (1.0, 2.0, 1.0):
+        out = torch.empty(16, 8)
+        with sim.device() as gpu:
+            cutekit.kernel()(fill)(out, grid=1)
+        assert gpu.launches[0].shared_bytes == TILE.bytes
+        results.append((out.unique().item(), out._version > 0))
+    assert results == [(1, True), (2, True), (1, True)]
+    assert len(built) == 2
