@@ -5,16 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from cutekit.ops.attention import attention
+    from cutekit.ops.conv import conv
     from cutekit.ops.copy import copy
     from cutekit.ops.gemm import explain_gemm, gemm
     from cutekit.ops.kernel import kernel
     from cutekit.ops.quantize import quantize
 
-__all__ = ["attention", "copy", "explain_gemm", "gemm", "kernel", "quantize"]
+__all__ = ["attention", "conv", "copy", "explain_gemm", "gemm", "kernel", "quantize"]
 
 # Loaded on first use, so that `import cutekit` needs neither torch nor the DSL.
 _CALLS = {
     "attention": "attention",
+    "conv": "conv",
     "copy": "copy",
     "explain_gemm": "gemm",
     "gemm": "gemm",

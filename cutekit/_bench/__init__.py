@@ -23,4 +23,5 @@ GROUPS = {
     "quantize": "quantize",
     "quantize-two-pass": "quantize",
     "copy": "copies",
+    "conv": "conv",
 }

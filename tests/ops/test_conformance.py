@@ -87,6 +87,12 @@ CASES = {
     "kernel": Case(
         doubled, lambda x, out: 2 * x, ((24, 40),) * 2, 0, 0, writes=True, takes_negative_bit=False, is_recorded=False
     ),
+    "conv": Case(
+        lambda x, weight: cutekit.conv(x, weight, padding=1),
+        lambda x, weight: torch.conv1d(x, weight, padding=1),
+        ((1, 32, 9), (16, 32, 3)),
+        flops=2 * 9 * 16 * 32 * 3,
+    ),
     "quantize": Case(dequantized, lambda x: x, ((24, 64),), tolerance=4e-2),
     "attention": Case(
         lambda q, k, v: cutekit.attention(q, k, v), softmax_attention, ((1, 24, 1, 64),) * 3, flops=4 * 24 * 24 * 64

@@ -9,7 +9,7 @@ from cutekit.runtime import Target
 
 __all__ = ["OVERLAP_STEP", "Candidate", "candidates", "config_type", "count_slots", "is_padded", "kernel_for"]
 
-_MODELS = {"sm_90a": _sm90, "sm_100a": _sm100}  # Each has a `Config`, and `candidates(problem, sm_count)`.
+_MODELS = {"sm_90a": _sm90, "sm_100a": _sm100}  # Each has a `Config`, and `candidates`.
 
 
 def config_type(target: Target) -> Any:
@@ -17,7 +17,7 @@ def config_type(target: Target) -> Any:
     return _MODELS[target.arch].Config
 
 
-def candidates(problem: Problem, target: Target) -> list[Candidate]:
-    """The configurations worth considering, best first."""
-    found = _MODELS[target.arch].candidates(problem, target.sm_count)
+def candidates(problem: Problem, target: Target, whole_menu: bool = False) -> list[Candidate]:
+    """The configurations worth considering, best first. Every M gets the same dozen kernels, or `whole_menu`."""
+    found = _MODELS[target.arch].candidates(problem, target.sm_count, whole_menu)
     return sorted(found, key=lambda candidate: candidate.microseconds)

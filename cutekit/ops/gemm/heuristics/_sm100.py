@@ -33,8 +33,8 @@ MENU = (
 )
 
 
-def candidates(problem: Problem, sm_count: int) -> Iterator[Candidate]:
-    """Each kernel of the menu that suits the problem, with each useful way to split K."""
+def candidates(problem: Problem, sm_count: int, whole_menu: bool = False) -> Iterator[Candidate]:
+    """Each kernel of the menu that suits the problem, with each useful way to split K. There are under a dozen."""
     for listed in MENU:
         is_narrow = listed.swap
         # A narrow tile's columns run along the shorter side, and any other's along the output's contiguous one.

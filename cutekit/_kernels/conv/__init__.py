@@ -1,0 +1,1 @@
+"""The convolution: a GEMM kernel whose A is loaded through an im2col plan."""
