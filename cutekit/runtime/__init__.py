@@ -3,6 +3,20 @@
 from cutekit.runtime._artifact import Artifact
 from cutekit.runtime._cache import cache_dir
 from cutekit.runtime._compile import Kernel, compile_kernel
+from cutekit.runtime._parallel import compile_all
+from cutekit.runtime._policy import CompilationForbidden, allow_compilation
 from cutekit.runtime._target import DeviceError, Target, target_for, use_target
 
-__all__ = ["Artifact", "DeviceError", "Kernel", "Target", "cache_dir", "compile_kernel", "target_for", "use_target"]
+__all__ = [
+    "Artifact",
+    "CompilationForbidden",
+    "DeviceError",
+    "Kernel",
+    "Target",
+    "allow_compilation",
+    "cache_dir",
+    "compile_all",
+    "compile_kernel",
+    "target_for",
+    "use_target",
+]

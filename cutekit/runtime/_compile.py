@@ -16,9 +16,10 @@ from typing import Any, Protocol
 
 from cutekit.runtime import _cache, _traced
 from cutekit.runtime._artifact import Artifact, resources
+from cutekit.runtime._policy import announce
 
 _PACKAGE = Path(__file__).parent.parent
-_NOT_IN_KERNELS = {"_bench", "_commands", "ops", "sim", "views"}
+_NOT_IN_KERNELS = {"_bench", "_commands", "_paste", "nn", "ops", "sim", "views"}
 _SYMBOL = "cutekit_launch"
 _TRACING = threading.RLock()  # The DSL keeps its tracing state in globals.
 # A fork waits for the compilation in progress. Otherwise the child would inherit a held lock and half-traced state.
@@ -48,12 +49,29 @@ def compile_kernel(kernel: Kernel, arch: str, lines: bool = False) -> Artifact:
     calls `finish_tracing`, and is otherwise cached in memory only.
     `lines` adds line information to the PTX.
     """
+
+    def build() -> bytes:
+        announce(kernel, arch)
+        return _encode(_build(kernel, arch, lines))
+
+    def trace_and_build() -> bytes:
+        payload = _encode(_build(kernel, arch, lines))  # This does not return if the traced IR is in the cache.
+        announce(getattr(kernel, "function", kernel), arch)
+        return payload
+
     with _TRACING:  # It also covers the entry's file lock, which a forked child must not inherit.
         if holds_outside_code(kernel):
-            settings = f"{toolchain()} {arch}"
-            return _decode(_traced.read_or_build(settings, lines, lambda: _encode(_build(kernel, arch, lines))))
-        key = f"{toolchain()} {arch} {type(kernel).__module__}.{kernel!r}" + f" lines in {_PACKAGE}" * lines
-        return _decode(_cache.read_or_build(key, lambda: _encode(_build(kernel, arch, lines))))
+            return _decode(_traced.read_or_build(f"{toolchain()} {arch}", lines, trace_and_build))
+        return _decode(_cache.read_or_build(_key(kernel, arch, lines), build))
+
+
+def is_cached(kernel: Kernel, arch: str) -> bool:
+    """Whether the disk cache has one of cutekit's own kernels."""
+    return _cache.read(_key(kernel, arch, False)) is not None
+
+
+def _key(kernel: Kernel, arch: str, lines: bool) -> str:
+    return f"{toolchain()} {arch} {type(kernel).__module__}.{kernel!r}" + f" lines in {_PACKAGE}" * lines
 
 
 def holds_outside_code(kernel: Kernel) -> bool:
@@ -72,7 +90,7 @@ def _modules(value: Any) -> Iterator[str]:
 
 @functools.cache
 def toolchain() -> str:
-    """Everything besides the kernel's fields that its code depends on."""
+    """A digest of everything besides the kernel's fields that its code depends on."""
     import cutlass
     import tvm_ffi
 
@@ -83,9 +101,16 @@ def toolchain() -> str:
                 sources.update(path.read_bytes())
     versions = cutlass.__version__, tvm_ffi.__version__
     settings = sorted(item for item in os.environ.items() if item[0].startswith("CUTE_DSL_"))
-    with open("/proc/cpuinfo") as cpu:  # The DSL builds host code for this very processor, and homes may be shared.
-        features = next((line for line in cpu if line.startswith(("flags", "Features"))), "")
-    return f"{sources.hexdigest()} {versions} {settings} {platform.machine()} {features}"
+    sources.update(f"{versions} {settings} {_processor()}".encode())
+    return sources.hexdigest()[:32]
+
+
+def _processor() -> str:
+    """Host code runs on any x86-64 processor. On others, it is built for this one's features."""
+    if platform.machine() == "x86_64":
+        return "x86-64"
+    with open("/proc/cpuinfo") as cpu:
+        return platform.machine() + next((line for line in cpu if line.startswith("Features")), "")
 
 
 @contextlib.contextmanager
@@ -107,9 +132,22 @@ def _build(kernel: Kernel, arch: str, lines: bool = False) -> Artifact:
         options += " --generate-line-info" * lines
         compiled = cute.compile(kernel, *kernel.arguments(), cute.runtime.make_fake_stream(), options=options)
         host = Path(folder, "host.o")
+        _target_any_x86(compiled.ir_module)
         compiled.export_to_c(str(host), _SYMBOL)
         ptx, cubin = (next(Path(folder).glob(pattern)) for pattern in ("*.ptx", "*.cubin"))
         return Artifact(_SYMBOL, arch, host.read_bytes(), ptx.read_text().rstrip("\0"), *resources(cubin.read_bytes()))
+
+
+def _target_any_x86(module: Any) -> None:
+    """The DSL would build the host code for this very processor, AVX-512 and all, and the cache must serve others."""
+    from cutlass._mlir import ir
+
+    if platform.machine() != "x86_64":
+        return
+    with module.context:
+        for function in (op for op in module.body.operations if op.operation.name == "llvm.func"):
+            function.attributes["target_cpu"] = ir.StringAttr.get("x86-64")
+            function.attributes["target_features"] = ir.Attribute.parse('#llvm.target_features<["+sse2"]>')
 
 
 def _encode(artifact: Artifact) -> bytes:
