@@ -39,7 +39,7 @@ def second_process(cache_is_filled: Event) -> None:
 def later_calls() -> None:
     a, b = operands(4096, 4096, 4096)
     print(f"first call on a new M: {1e3 * seconds(gemm, a[:4090], b):.1f} ms on {torch.cuda.get_device_name()}")
-    for shape in [(1024, 1024, 1024), (16, 4096, 4096), (256, 256, 16384)]:
+    for shape in [(128, 128, 128), (1024, 1024, 1024), (16, 4096, 4096), (256, 256, 16384)]:
         a, b = operands(*shape)
         rounds = [[seconds(call, a, b, times=CALLS_IN_A_BURST) for call in (gemm, torch.mm)] for _ in range(15)]
         ours, peer = (1e6 * statistics.median(column) for column in zip(*rounds, strict=True))
