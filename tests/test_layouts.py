@@ -117,6 +117,11 @@ def test_arrays_of_numpy_and_torch():
     assert L.to_numpy(L.make_identity_layout((2, 3)))[1, 2].tolist() == [1, 2]
 
 
+@pytest.mark.parametrize("module", ["core", "tensormap", "views", "tma"])
+def test_any_module_can_be_imported_first(module):
+    assert subprocess.run([sys.executable, "-c", f"import cutekit.{module}"], cwd=ROOT).returncode == 0
+
+
 def test_importing_loads_nothing_heavy():
     code = "import sys, cutekit.layouts; print({'numpy', 'torch', 'cutlass', 'rich'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip() == "set()"

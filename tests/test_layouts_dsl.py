@@ -109,7 +109,7 @@ def dsl_tiled():
     half, permuted = cutlass.Float16, (32, cute.make_layout((8, 2, 2), stride=(1, 16, 8)), 16)
     ampere = cute.make_tiled_mma(dsl_mma("mma.sync.m16n8k16", half), (2, 2, 1), permutation_mnk=permuted)
     blackwell = cute.make_tiled_mma(dsl_mma("tcgen05.m256n128k16.cta2", half))
-    mmas = [ampere, blackwell, cute.make_tiled_mma(dsl_mma("mma.sync.m16n8k8", half), (1, 2, 4))]
+    mmas = [ampere, blackwell, cute.make_tiled_mma(dsl_mma("mma.sync.m16n8k8", half), (1, 4, 1))]
     copies = [
         cute.make_tiled_copy_C(cute.make_copy_atom(operation(transpose, count), half), ampere)
         for operation in (warp.LdMatrix8x8x16bOp, warp.StMatrix8x8x16bOp)

@@ -126,6 +126,26 @@ def test_the_plan_command():
         assert result.exit_code == 1 and message in result.output
 
 
+@pytest.mark.parametrize(
+    ("arguments", "code", "words"),
+    [
+        (["plan", ROW_MAJOR, SWIZZLED, "--dtype", "bf16"], 0, "tiles of bfloat16"),
+        (["plan", f"tensor<ptr<bf16, gmem> o {ROW_MAJOR}>", SWIZZLED], 0, "tiles of bfloat16"),
+        (
+            ["im2col", "(2,64,6,7):(2688,1,448,64)", SWIZZLED, "--filter=3x1", "--padding=same", "--tap=2"],
+            0,
+            "tap (2,0)",
+        ),
+        (["im2col", "(2,64,6,7):(2688,1,448,64)", SWIZZLED, "--filter=3", "--stride=9"], 1, "[element-stride]"),
+        (["im2col", "(2,64,6,7):(2688,1,448,64)", SWIZZLED, "--filter=wide"], 2, "--filter"),
+        (["gather", ROW_MAJOR, SWIZZLED], 0, "32 of 512 bytes"),
+    ],
+)
+def test_each_mode_has_a_command(arguments, code, words):
+    result = CliRunner().invoke(app, ["tma", *arguments])
+    assert result.exit_code == code and words in result.output
+
+
 def test_the_diagnose_command():
     dump = Path(__file__).parent / "data/tma_dump.txt"
     for arguments, stdin in (([str(dump)], None), ([], dump.read_text())):

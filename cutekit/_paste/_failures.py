@@ -48,7 +48,12 @@ def _reasons(text: str, found: list[Found]) -> Iterator[str]:
     def operand(failure: re.Match[str], name: str) -> Any:
         index = bisect.bisect_left(ends, failure.end(name))
         is_layout = failure[f"{name}_kind"] not in ("tile", "shape", "int_tuple")
-        if is_layout and index < len(found) and found[index]._span[0] <= failure.start(name) and found[index].layout:
+        if (
+            is_layout
+            and index < len(found)
+            and found[index]._span[0] <= failure.start(name)
+            and not found[index].problem
+        ):
             return found[index].layout
         if "?" in failure[name]:
             return None

@@ -41,6 +41,7 @@ _SHAPE_CHARACTERS = frozenset("0123456789_,()?{}idv= \t\n")
 _BEFORE_BARE = re.compile(r"(?:^[ \t]*(?:[-*+•] +|\d+[.)] +)?|[^\d:]: *|[=,;(|`'\"] *|\"\[|\bo +)\Z", re.MULTILINE)
 _AFTER_BARE = re.compile(r"[ \t]{0,200}(?:$|[,;)|`'\"#>]|\]\"|//|/\*|o\s)", re.MULTILINE)
 _NESTED = re.compile(r"\([( ]{0,80}[-_\d?)]")
+_TIME_OR_PLACE = re.compile(r"\d:\d{1,9}:\d")  # as in 12:30:01 and kernel.cu:12:5:3
 _BEGUN = re.compile(r"(?:\w{0,8}Layout ?<|make_layout\()[^\n;]{0,60}?\d[^\n;]{0,200}")
 _GOES_ON = re.compile(r"_?[^\W_]|[./]\d|(?: : |:)_?-?[\d?(]")
 _DECLARATION = re.compile(r"(?:^|[;{])[\w \t]*\Z", re.MULTILINE)
@@ -184,6 +185,8 @@ class _Scanner:
         if start is None:
             problem = "its shape is damaged or cut short"
             return self._damaged(problem, colon - 1, stride) if is_certain else None
+        if not is_nested and _TIME_OR_PLACE.match(self.text, max(start - 2, 0)):
+            return None
         head, used = self._head(start), self.unknowns.used
         reader = Reader(self.text, start, self.unknowns, tolerant=True)
         try:

@@ -16,7 +16,10 @@ from cutekit.core._tuples import MAX_BITS
 
 _MAX_NESTING = 2 * MAX_DEPTH
 _MAX_PARTS = 1024  # in one value, which a few definitions could otherwise double again and again
-_BLANK = re.compile(r"(?:\s|\\\n|//[^\n]*|#[^\n]*|/\*[^*]{0,200}\*/|(?:const|typename|struct|class|template)\b)*")
+_BLANK = re.compile(
+    r"(?:\s{1,400}|\\\n|(?://|#)[^\n]{0,400}$|/\*[^*]{0,400}\*/|(?:const|typename|struct|class|template)\b){0,40}",
+    re.MULTILINE,
+)
 _INTEGER = re.compile(r"(?:\((?:unsigned |long )?(?:int|long)\))?(-?\d{1,76})(?:[uUlL]{1,3}|_c)?(?![\w.])", re.ASCII)
 _NAME = re.compile(r"(?:::)?(?:(?:unsigned|long) ){0,3}[A-Za-z_]\w{0,99}(?:(?:::|\.)[A-Za-z_]\w{0,99}){0,8}", re.ASCII)
 _KEYWORD = re.compile(r"(?:shape|stride|order|tiler|inner|offset|outer|trg_shape|atom)\s*=(?!=)")

@@ -24,6 +24,7 @@ class Plan:
     """How to move any tile of a tensor. Make one with `plan`. Plans are equal if their arguments are."""
 
     __module__ = "cutekit.tma"
+    _stages = Stages()  # for plans that were pickled without any
 
     def __init__(self, request: Request, address: int | None = None, stages: Stages = Stages()) -> None:  # noqa: B008
         self._request, self._address, self._stages = request, address, stages

@@ -41,7 +41,10 @@ _ENTRY = re.compile(
     rf"|\b(?P<name>{'|'.join(_SCALARS)}):? (?P<number>{_NUMBER})(?![\w(]|[,.]\d)"
 )
 # Part of each name, or a colour that may cut one in two.
-_HINT = re.compile(r"TMA|ensor ?[mM]ap|Format|Type|hape|tride|Size|Corner|Dim|\[[\d;]{0,40}[mK]|" + "|".join(_SCALARS))
+_HINT = re.compile(
+    r"TMA|ensor ?[mM]ap|Format|Type|Shape|Stride|(?:shape|strides|Size)=\\?\[|Corner|Dim|\[[\d;]{0,40}[mK]|"
+    + "|".join(_SCALARS)
+)
 # What launchers put before each line to tell processes apart: torchrun, vLLM, Ray, SGLang, mpirun, srun, Compose.
 _PROCESS = re.compile(
     r"(?i:rank|pid|default|worker|\bTP|\bDP|\bPP)[ =_-]?\d+|\[\d+(?:,\d+)?\](?=<std|:)|^ ?\d+:(?= )|^[\w-]+(?= \|)"
