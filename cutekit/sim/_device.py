@@ -97,7 +97,7 @@ class Device(Target):
             function = self.compile(function, *args, **kwargs)
         if function.arch != self.arch:
             raise ValueError(f"This function was compiled for {function.arch}, and the device is {self.arch}.")
-        with self._serving((args, list(kwargs.values()), tensors)):
+        with self._serving((args, list(kwargs.values()), tensors), function.ptx):
             function.call(args, kwargs)
 
     def compile(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -132,7 +132,7 @@ class Device(Target):
         launch = Launch(
             entries[0].name, _triple(grid), _triple(block), _triple(cluster or program.cluster), shared_bytes
         )
-        self._execute(_host.Request(program, launch, program.pack(values)), self._buffers(args))
+        self._execute(_host.Request(program, launch, program.pack(values)), list(_arguments.buffers(args)))
 
     def _bytes_of(self, arg: Any, parameter: Variable) -> bytes:
         match arg:
@@ -163,10 +163,8 @@ class Device(Target):
             function.call(*args, 0)
 
     def _serving(self, tensors: Any, ptx: str = "") -> AbstractContextManager[None]:
-        return _host.serving(self.card, functools.partial(self._execute, buffers=self._buffers(tensors)), ptx)
-
-    def _buffers(self, tensors: Any) -> list[Buffer]:
-        return list(_arguments.buffers(tensors))
+        execute = functools.partial(self._execute, buffers=list(_arguments.buffers(tensors)))
+        return _host.serving(self.card, execute, ptx)
 
     def _execute(self, request: _host.Request, buffers: list[Buffer]) -> None:
         program, launch, parameters = request

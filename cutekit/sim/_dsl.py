@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from cutekit.runtime._compile import dump_folder
+from cutekit.runtime._compile import _TRACING, dump_folder
 from cutekit.sim import _host
 from cutekit.sim._link import CUDA_SYMBOL, link, runtime_libraries
 from cutekit.sim._source import source_lines
@@ -30,8 +30,13 @@ def compiling_for(arch: str) -> Iterator[None]:
     runtime_libraries()
     with contextlib.ExitStack() as undo:
         # Code from the DSL's disk cache would come without PTX.
-        for name, value in {"arch": arch, "lineinfo": True, "disable_file_caching": True}.items():
-            fixed = property(lambda _, value=value: value, functools.partial(_set_for_later, name))  # type: ignore[misc]
+        settings = {
+            "arch": lambda _: arch,
+            "lineinfo": lambda _: not _is_ours(),
+            "disable_file_caching": lambda _: True,
+        }
+        for name, getter in settings.items():
+            fixed = property(getter, functools.partial(_set_for_later, name))
             undo.enter_context(mock.patch.object(EnvironmentVarManager, name, fixed))
         if not hasattr(Compiler.compile, "__wrapped__"):
             for target, name, replacement in (
@@ -44,6 +49,11 @@ def compiling_for(arch: str) -> Iterator[None]:
                 undo.enter_context(mock.patch.object(target, name, replacement))
         undo.enter_context(source_lines())
         yield
+
+
+def _is_ours() -> bool:
+    """cutekit's own compilations ask for the lines and the PTX that they need, and a GPU may load them from the cache."""
+    return bool(_TRACING._is_owned())  # type: ignore[attr-defined]
 
 
 def _set_for_later(name: str, settings: Any, value: Any) -> None:
@@ -59,6 +69,8 @@ def _load(object_code: bytes, libraries: Sequence[str], _use_jit_link: bool) -> 
 def _keeping_ptx(compile_module: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(compile_module)
     def compile_and_keep(compiler: Any, module: Any, pipeline: str, *args: Any, **kwargs: Any) -> Any:
+        if _is_ours():
+            return compile_module(compiler, module, pipeline, *args, **kwargs)
         with dump_folder() as folder:
             if not _PTX_PATH.search(pipeline):
                 pipeline = pipeline.replace(_PASS, f"{_PASS}dump-ptx-path='{folder}/kernel' ")

@@ -156,12 +156,16 @@ class TensorMemory:
                 if is_past(load.event, clock) and not (load.awaited and is_past(load.awaited, clock)):
                     self._overtaken(w, load, clock, frees)
 
+    def _has_warned(self) -> bool:
+        """A kernel that never waits gets one warning, not one for each pair of lines."""
+        return any(finding.kind == "tmem-load-unawaited" for finding in self._cta.grid.launch.findings)
+
     def _overtaken(self, w: "Warp", load: Load, clock: Clock, frees: bool) -> None:
         place = self._place(load.bands.start * COLUMNS + load.columns.item(0))
         message = f"{place} is {'freed' if frees else 'overwritten'} with no tcgen05.wait::ld since it was loaded."
         if not (load.used and is_past(load.used, clock)):
             message += " The load may still be in flight."
             w.report("tmem-load-in-flight", message, _AWAIT_LOADS, ("loaded", load.event))
-        elif not frees and load.warp is not w:
+        elif not (frees or load.warp is w or self._has_warned()):
             message += " Its values were used first, but the PTX manual does not let that stand in for the wait."
             w.report("tmem-load-unawaited", message, _AWAIT_LOADS, ("loaded", load.event))

@@ -1,12 +1,14 @@
 """Programs that were written for a GPU, inside `sim.emulate`."""
 
 import copy
+import dataclasses
 import io
 import threading
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 import torch.utils.checkpoint
 
 import cutekit
@@ -116,11 +118,35 @@ def test_a_model_trains_as_on_the_cpu(gpu):
     torch.testing.assert_close(train("cuda"), train("cpu"))
 
 
+def test_function_transforms_keep_the_device(gpu):
+    def loss(w, sample):
+        product = sample.cuda() @ w
+        assert product.is_cuda
+        return product.square().sum()
+
+    gradients = torch.vmap(torch.func.grad(loss), in_dims=(None, 0))(ones(2, 2), torch.ones(3, 1, 2))
+    assert gradients.is_cuda and gradients.eq(4).all()
+
+
 def test_cutekits_own_calls(gpu):
     a = torch.randn(64, 64, device="cuda").bfloat16().requires_grad_()
     out, want = torch.compile(cutekit.gemm)(a, a), a.double() @ a.double()
     assert out.is_cuda and out.requires_grad and (out - want).norm() < 5e-3 * want.norm()
     assert len(gpu.launches) == 1
+
+
+def test_what_cutekit_compiles_for_a_gpu_is_as_elsewhere(gpu):
+    @dataclasses.dataclass(frozen=True)
+    class Launcher:
+        def arguments(self):
+            return (cute.runtime.make_fake_compact_tensor(cutlass.Float32, (4,)),)
+
+        @cute.jit
+        def __call__(self, x, stream):
+            scale(x, 2.0, stream)
+
+    artifact = cutekit.runtime.compile_kernel(Launcher(), "sm_90a")
+    assert ".loc" not in artifact.ptx and b"cutekit1" not in artifact.object_code
 
 
 def test_a_custom_operator_for_cuda_alone(ffi_and_gpu):
@@ -160,10 +186,40 @@ def test_tvm_ffi_exports_threads_and_faults(ffi_and_gpu, tmp_path):
     thread.start()
     thread.join()
     assert x.tolist() == [8] * 4
-    with pytest.raises(sim.OutOfBounds, match=rf"8 bytes past .* shape \(2,\)(?s:.*){__file__}:27"):
+    with pytest.raises(sim.OutOfBounds, match=rf"8 bytes past .* shape \(2,\)(?s:.*){__file__}:29"):
         compiled(ones(2), 2.0)
     with pytest.raises(ValueError, match="device_type"):
         compiled(torch.ones(4), 2.0)
+
+
+def test_memory_behind_a_pointer_may_have_been_freed(gpu):
+    @cute.jit
+    def by_pointer(pointer):
+        x = cute.make_tensor(pointer, cute.make_layout(4))
+        scale_kernel(x, cutlass.Float32(2)).launch(grid=(1, 1, 1), block=(4, 1, 1))
+
+    x = ones(4)
+    pointer = cute.runtime.make_ptr(cutlass.Float32, x.data_ptr(), cute.AddressSpace.gmem)
+    by_pointer(pointer)
+    assert x.tolist() == [2] * 4
+    del x
+    with pytest.warns(sim.SimulationWarning, match=r"shape \(4,\) .* has been freed"):
+        by_pointer(pointer)
+
+
+def test_products_that_torch_has_only_for_cuda(gpu):
+    a, b = (torch.randint(-4, 5, (rows, 128), device="cuda").double() for rows in (256, 128))
+    narrow = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn).T
+    powers = [2.0 ** torch.randint(-2, 3, (len(x), 4), device="cuda") for x in (a, b)]
+    tiles = [p.reshape(-1, 4, 32, 4).transpose(1, 2).flatten().to(torch.float8_e8m0fnu) for p in powers]
+    want = (a * powers[0].repeat_interleave(32, 1)) @ (b * powers[1].repeat_interleave(32, 1)).T
+    assert torch.equal(torch._scaled_mm(*narrow, *tiles, out_dtype=torch.float32), want.float())
+    by_32, swizzle = F.ScalingType.BlockWise1x32, F.SwizzleType.SWIZZLE_32_4_4
+    got = F.scaled_mm(*narrow, tiles[0], by_32, tiles[1], by_32, swizzle, swizzle, output_dtype=torch.float32)
+    assert got.is_cuda and torch.equal(got, want.float())
+    rows, columns = powers[0][:, :1], powers[1][:, :1].T
+    assert torch.equal(torch._scaled_mm(*narrow, rows, columns, out_dtype=torch.float64), a @ b.T * rows * columns)
+    assert torch.equal(torch.mm(a.bfloat16(), b.T.bfloat16(), out_dtype=torch.float32), (a @ b.T).float())
 
 
 def test_a_graph_runs_only_when_replayed(ffi_and_gpu):

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, Unpack
 
-from cutekit.runtime import Artifact, Kernel, cache_dir, compile_kernel
+from cutekit.runtime import cache_dir
 from cutekit.sim import _dsl, _functions, _host
 from cutekit.sim._arguments import OnGpu
 from cutekit.sim._device import Device, Settings
@@ -27,19 +27,14 @@ class EmulatedDevice(Device):
         self.device = GPU
         self._options = self._options._replace(unlisted=_UNLISTED)
 
-    def build(self, kernel: Kernel) -> Artifact:
-        return compile_kernel(kernel, self.arch, True)  # All that is compiled here gets lines.
-
-    def _buffers(self, tensors: Any) -> list[Buffer]:
-        """cutekit's calls name their tensors. Other kernels may reach any allocation through a pointer."""
-        return memory.buffers() if tensors is None else super()._buffers(tensors)
-
     def _execute(self, request: _host.Request, buffers: list[Buffer]) -> None:
+        """cutekit's calls name their tensors. Other kernels may reach any allocation through a pointer."""
         execute = super()._execute
 
         def work() -> None:
             launch = dataclasses.replace(request.launch, spans=[], findings=[])  # A graph may run it again.
-            execute(request._replace(launch=launch), buffers)
+            reachable, _keep_alive = (buffers, None) if buffers else memory.reachable()
+            execute(request._replace(launch=launch), reachable)
 
         graphs.submit(work)
 
@@ -47,7 +42,7 @@ class EmulatedDevice(Device):
         """Calls host code."""
         if _host.is_serving():
             return function(*args, **kwargs)
-        with self._serving(None):
+        with self._serving(()):
             return function(*args, **kwargs)
 
     def call_through_ffi(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -145,6 +140,7 @@ def install(patches: Patches, gpu: EmulatedDevice) -> None:
     for module in (cutlass.testing, cute.testing):
         patches.wrap(module, "benchmark", _benchmark_once)
     _separate_quack_cache(patches, gpu.arch)
+    patches.callback(memory.forget_freed)
 
 
 class _Loaded:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import weakref
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,9 @@ ALIGNMENT = 512  # that of torch's CUDA allocator; cudaMalloc promises half of i
 _CHUNK = 16
 _PYTHON = torch._C.DispatchKey.Python  # Fake tensors and wrappers have it.
 _names: weakref.WeakKeyDictionary[torch.UntypedStorage, str] = weakref.WeakKeyDictionary()  # all that kernels can reach
+# torch's allocator keeps freed memory mapped, so a kernel that still uses it often works. These are the latest.
+_freed: deque[tuple[torch.UntypedStorage, Buffer]] = deque()
+_FREED_COUNT, _FREED_BYTES = 128, 2**28
 
 
 def storage_of(value: Any) -> torch.UntypedStorage | None:
@@ -21,9 +25,17 @@ def storage_of(value: Any) -> torch.UntypedStorage | None:
     if not isinstance(value, torch.Tensor):
         return None
     with torch._C.DisableTorchFunction():
+        value = _unwrapped(value)
         if value.is_cpu and torch._C._has_storage(value) and not torch._C._dispatch_keys(value).has(_PYTHON):
             return value.untyped_storage()
     return None
+
+
+def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The real tensor inside those of `torch.vmap` and `torch.func`."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
 
 
 def place_of(value: Any) -> str:
@@ -43,6 +55,7 @@ def adopt(*tensors: Any, place: str = "cuda") -> None:
         if storage is None or getattr(storage, "_cutekit_address", None) == storage.data_ptr():
             continue
         with torch._C.DisableTorchFunction():
+            tensor = _unwrapped(tensor)
             if storage not in moved:
                 name = f"the {str(tensor.dtype).removeprefix('torch.')} tensor of shape {tuple(tensor.shape)}"
                 moved[storage] = aligned_copy(storage, name, place)
@@ -56,17 +69,24 @@ def aligned_copy(storage: torch.UntypedStorage, name: str, place: str = "cuda") 
         block = torch.UntypedStorage(size + 2 * ALIGNMENT)
         start = -block.data_ptr() % ALIGNMENT
         copy = block[start : start + size]
-        with torch._C.DisableTorchFunction():
+        weakref.finalize(copy, _retire, block, _buffer(name, copy.data_ptr(), size)).atexit = False
+        with torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
             as_bytes(copy).copy_(as_bytes(storage))  # A graph that is being captured sees this.
     copy._cutekit_place, copy._cutekit_address = place, copy.data_ptr()
     _names[copy] = name
     return copy
 
 
+def _retire(block: torch.UntypedStorage, buffer: Buffer) -> None:
+    _freed.append((block, buffer._replace(freed=True)))
+    while len(_freed) > _FREED_COUNT or sum(old.end - old.start for _, old in _freed.copy()) > _FREED_BYTES:
+        _freed.popleft()
+
+
 @contextlib.contextmanager
 def unseen() -> Iterator[None]:
     """Calls to torch in this block pass no mode."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
         yield
 
 
@@ -96,7 +116,20 @@ def storages() -> list[torch.UntypedStorage]:
     return list(_names)
 
 
+def _buffer(name: str, at: int, size: int) -> Buffer:
+    """Vector loads may run on to the end of an allocation's last 16 bytes."""
+    return Buffer(f"{name} at {at:#x}", at, at + size, (at, at + size + -size % _CHUNK))
+
+
 def buffers() -> list[Buffer]:
-    """All that a kernel may touch. Vector loads may run on to the end of an allocation's last 16 bytes."""
-    spans = [(name, storage.data_ptr(), storage.nbytes()) for storage, name in list(_names.items())]
-    return [Buffer(f"{name} at {at:#x}", at, at + size, (at, at + size + -size % _CHUNK)) for name, at, size in spans]
+    return [_buffer(name, storage.data_ptr(), storage.nbytes()) for storage, name in list(_names.items())]
+
+
+def reachable() -> tuple[list[Buffer], object]:
+    """All that a kernel may touch, and something that keeps its memory there."""
+    kept, freed = storages(), _freed.copy()
+    return list({buffer.start: buffer for buffer in (*buffers(), *(old for _, old in freed))}.values()), (kept, freed)
+
+
+def forget_freed() -> None:
+    _freed.clear()

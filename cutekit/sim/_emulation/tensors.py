@@ -14,7 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device, checkpoint
 
-from cutekit.sim._emulation import memory
+from cutekit.sim._emulation import memory, products
 from cutekit.sim._emulation.patches import Patches
 
 GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
@@ -58,14 +58,23 @@ def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
 class _Transfer(torch.autograd.Function):
     """A copy to or from the GPU, whose gradient goes the other way."""
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, source: torch.Tensor, to_gpu: bool) -> torch.Tensor:
-        ctx.to_gpu = to_gpu
+    def forward(source: torch.Tensor, to_gpu: bool) -> torch.Tensor:
         with torch._C.DisableTorchFunction():
             copy = source.clone()
         if to_gpu:
             memory.adopt(copy)
         return copy
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.to_gpu = inputs[1]
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return _Transfer.apply(tangents[0], ctx.to_gpu)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
@@ -158,7 +167,7 @@ class Mode(TorchFunctionMode):
         if isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
             self._route(func)
         staying = [memory.storage_of(operand) for operand in operands if not memory.is_on_gpu(operand)]
-        result = func(*args, **kwargs)
+        result = products.ON_CPU.get(func, func)(*args, **kwargs)
         if func in _FROM_DATA and not any(result is operand and memory.is_on_gpu(result) for operand in operands):
             result = result.clone() if func is not torch.tensor else result  # It may share the data's memory.
         new = [tensor for tensor in _tensors_in(result) if memory.storage_of(tensor) not in staying]

@@ -1,8 +1,10 @@
 """Stand-ins for `torch.cuda`. Work runs as it is submitted, so streams and events have nothing to order."""
 
 import contextlib
+import functools
 import importlib
 import itertools
+import logging
 import time
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
@@ -153,9 +155,25 @@ def _profile_cpu(original: Callable[..., None], profiler: Any, *args: Any, **kwa
     original(profiler, *args, **kwargs | {"use_device": None, "use_cpu": True})
 
 
+@functools.cache
+def _say_not_compiled() -> None:
+    logging.getLogger("cutekit").warning("torch.compile is skipped in the simulator: the function runs as it is.")
+
+
 def _eager(model: Any = None, **_: Any) -> Any:
     """In place of `torch.compile`, whose code for a GPU cannot run here."""
-    return _eager if model is None else model
+    if model is None:
+        return _eager
+    if isinstance(model, torch.nn.Module):
+        _say_not_compiled()
+        return model
+
+    @functools.wraps(model)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        _say_not_compiled()
+        return model(*args, **kwargs)
+
+    return call
 
 
 def _restore(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:

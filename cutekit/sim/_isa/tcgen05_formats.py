@@ -67,7 +67,8 @@ def shape_of(descriptor: int, kind: str, size: int, scales_per_row: int, a_in_tm
     what = f"tcgen05.mma.kind::{kind}"
     reserved = descriptor & (_RESERVED_WITH_SCALES if scales_per_row else _RESERVED | _SATURATES * (kind != "i8"))
     _require(not reserved, f"The instruction descriptor of {what} has bits {reserved:#x} set, which must be 0.")
-    a, b = (_type(descriptor >> at & 7, INPUTS[kind], what, role) for at, role in ((7, "A"), (10, "B")))
+    a = _type(descriptor >> 7 & 7, INPUTS[kind], what, "A")
+    b = _type(descriptor >> 10 & (3 if a.packed > 1 else 7), INPUTS[kind], what, "B")
     d = TYPES["f32"] if scales_per_row else _type(descriptor >> 4 & 3, _ACCUMULATORS[kind], what, "its accumulator")
     negate_a, negate_b, transpose_a, transpose_b = (bool(descriptor >> bit & 1) for bit in range(13, 17))
     _require(d.name != "f16" or "bf16" not in (a.name, b.name), f"{what} cannot add bf16 products in f16. Use f32.")
