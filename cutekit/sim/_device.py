@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import re
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -123,8 +122,7 @@ class Device(Target):
         entries = list(parse(ptx).values())
         if len(entries) != 1:
             raise ValueError(f"run_ptx needs PTX with one .entry, and this has {len(entries)}.")
-        if (target := re.search(r"\.target\s+(sm_\d+a)", ptx)) and target[1] != self.arch:
-            raise ValueError(f"This PTX is for {target[1]}, and the device is {self.arch}.")
+        _host.require_arch(ptx, self.arch)
         program = program_of(entries[0])
         if len(args) != len(program.parameters):
             raise ValueError(f"{entries[0].name} takes {len(program.parameters)} arguments, not {len(args)}.")

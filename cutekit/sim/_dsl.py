@@ -52,7 +52,7 @@ def compiling_for(arch: str) -> Iterator[None]:
 
 
 def _is_ours() -> bool:
-    """cutekit's own compilations ask for the lines and the PTX that they need, and a GPU may load them from the cache."""
+    """cutekit's own builds ask for the lines and PTX that they need, and a GPU may load them from the cache."""
     return bool(_TRACING._is_owned())  # type: ignore[attr-defined]
 
 

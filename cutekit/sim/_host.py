@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import math
+import re
 import struct
 import threading
 import zlib
@@ -84,6 +85,11 @@ def serving(card: Card, run: Callable[[Request], None], ptx: str = "") -> Iterat
 
 def is_serving() -> bool:
     return getattr(_thread, "call", None) is not None
+
+
+def require_arch(ptx: str, arch: str) -> None:
+    if (target := re.search(r"\.target\s+(sm_\d+a)", ptx)) and target[1] != arch:
+        raise ValueError(f"This kernel was compiled for {target[1]}, and the device is {arch}.")
 
 
 def with_ptx(fatbin: bytes, ptx: str) -> bytes:
@@ -238,6 +244,7 @@ class _Runtime:
                 f"{name} was compiled outside the simulator, so its PTX was not kept. Compile it again here; "
                 "if it came from a library's cache of kernels, point that cache at an empty folder."
             )
+        require_arch(ptx, self._card.arch)
         return program_of(parse(ptx)[name])
 
     def _ctas_per_sm(self, program: Program, threads: int, dynamic_bytes: int) -> int:

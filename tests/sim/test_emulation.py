@@ -240,6 +240,11 @@ def test_a_graph_runs_only_when_replayed(ffi_and_gpu):
         x.sum().item()
 
 
+def test_a_function_runs_only_on_its_own_architecture(through_ffi):
+    with sim.emulate("sm_100a"), pytest.raises(ValueError, match="compiled for sm_90a, and the device is sm_100a"):
+        through_ffi(ones(4), 2.0)
+
+
 def test_streams_events_and_queries():
     with sim.emulate("sm_100a", sm_count=6):
         start, end, stream = torch.cuda.Event(enable_timing=True), torch.cuda.Event(), torch.cuda.Stream()

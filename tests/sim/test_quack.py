@@ -1,4 +1,4 @@
-"""QuACK's operators as their users call them, on "cuda". Each must be right, and draw no finding but those listed."""
+"""QuACK's operators as their users call them, on "cuda". Each must be right, and draw no finding."""
 
 import pytest
 import torch
@@ -20,15 +20,16 @@ def gpu(request):
             getattr(value, "cache_clear", lambda: None)()
         yield gpu
     assert gpu.launches
-    print(gpu.report)
-    assert not gpu.report.errors
+    assert not gpu.report.findings, gpu.report
 
 
 def on(*archs):
     return pytest.mark.parametrize("gpu", archs, indirect=True)
 
 
-def normal(*shape, dtype=torch.bfloat16):
+def normal(*shape, dtype=None):
+    """QuACK keeps plans by shape and type, for the one GPU that it expects. So each architecture has its own type."""
+    dtype = dtype or (torch.bfloat16 if torch.cuda.get_device_capability() == (9, 0) else torch.float16)
     return torch.randn(*shape, dtype=dtype, device="cuda")
 
 
