@@ -79,3 +79,34 @@ def _launch(ptx, values, grid, block):
     pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, buffers))
     checked(*driver.cuLaunchKernel(function, grid, 1, 1, block, 1, 1, SHARED_BYTES, 0, ctypes.addressof(pointers), 0))
     torch.cuda.synchronize()
+
+
+def accesses_kernel(accesses):
+    """A kernel that makes one access after another, each between two barriers, with its two tensors.
+
+    Each has an `op`, its `access_bytes`, and `addresses` with None for a lane that takes no part.
+    """
+    body = "mad.wide.u32 %d0, %t, 4, %in; mov.b32 %r9, 0;"
+    for k, access in enumerate(accesses):
+        op, size = access["op"], access["access_bytes"]
+        matrices = sum(at is not None for at in access["addresses"]) // 8
+        count = matrices if "matrix" in op else max(1, size // 4)
+        values, kind = registers(4, count), f"v{count}.b32" if count > 1 else f"u{8 * min(size, 4)}"
+        text = {
+            "load": f"@%p0 ld.volatile.shared.{kind} {values}, [%r1];",
+            "store": f"@%p0 st.volatile.shared.{kind} [%r1], {values};",
+            "atomic": "@%p0 atom.shared.add.u32 %r4, [%r1], %r4;",
+            "global load": f"@%p0 ld.volatile.global.{kind} {values}, [%d1];",
+            "global store": f"@%p0 st.global.{kind} [%d1], {values};",
+            "ldmatrix": f"ldmatrix.sync.aligned.m8n8.x{count}.shared.b16 {values}, [%r1];",
+            "stmatrix": f"stmatrix.sync.aligned.m8n8.x{count}.shared.b16 [%r1], {values};",
+        }.get(
+            op, f"mad.wide.u32 %d1, %t, {size}, %out; @%p0 {op}.shared.global [%r1], [%d1], {size}; cp.async.wait_all;"
+        )
+        body += f"""ld.volatile.global.b32 %r0, [%d0+{128 * k}]; setp.ge.s32 %p0, %r0, 0; max.s32 %r0, %r0, 0;
+add.u32 %r1, %r0, %s; mad.wide.u32 %d1, %r0, 1, %out; bar.sync 0;
+{text}
+bar.sync 0; {"".join(f"xor.b32 %r9, %r9, %r{4 + j};" for j in range(4))}\n"""
+    start = "".join(f"mov.b32 %r{4 + j}, %t;" for j in range(4))
+    table = [[-1 if at is None else at for at in access["addresses"]] for access in accesses]
+    return kernel(f"{start} {body} st.global.b32 [%out], %r9;"), torch.tensor(table).int(), torch.zeros(2048).int()

@@ -35,25 +35,25 @@ class Counters:
         self.waits[w.index, w.at, what] += time
 
     def access(self, w: "Warp", found: Sequence["Place"], size: int, op: str) -> None:
-        """`op` is one of those of `views.wavefronts`, or "atomic"."""
+        """`op` is one of those of `views.wavefronts`, "atomic" or "cp.async"."""
         for memory, rows, mask in found:
             offsets = np.broadcast_to(rows * size, mask.bit_count())
             if memory.is_global:
-                self._count_sectors(w.at, offsets, size * len(set(offsets.tolist())))
+                self._count_sectors(w.at, offsets, size * len(offsets))
             elif memory is w.cta.shared:
                 self._count_wavefronts(w.at, offsets, mask, size, op)
 
     def thread_copy(self, w: "Warp", sources: Array, lengths: Array, target: "Place", size: int) -> None:
         """One cp.async, whose lanes read `lengths` bytes each."""
         lanes = members(w.mask)
-        read = dict(zip(sources[lanes].tolist(), lengths[lanes].tolist(), strict=True))
-        self._count_sectors(w.at, np.array([at for at, length in read.items() if length]), sum(read.values()))
-        self.access(w, [target], size, "store")
+        self._count_sectors(w.at, sources[lanes][lengths[lanes] > 0], int(lengths[lanes].sum()))
+        self.access(w, [target], size, "cp.async")
 
     def _count_sectors(self, at: int, offsets: Array, size: int) -> None:
         """Accesses are aligned and no wider than a sector, so none lies in two."""
-        self.sectors[at] += len(set((offsets // SECTOR).tolist()))
-        self.ideal_sectors[at] += -(-size // SECTOR)
+        count = len(set((offsets // SECTOR).tolist()))
+        self.sectors[at] += count
+        self.ideal_sectors[at] += min(count, -(-size // SECTOR))
 
     def _count_wavefronts(self, at: int, offsets: Array, mask: int, size: int, op: str) -> None:
         addresses = dict(zip(members(mask).tolist(), offsets.tolist(), strict=True))

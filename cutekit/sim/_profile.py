@@ -6,6 +6,7 @@ import io
 import json
 import linecache
 import re
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ _WORK = {
     "stores": re.compile(r"(st|red|atom)\.global"),
 }
 _SHOWN_WAITS, _SHOWN_SHARE = 5, 0.005  # of each role
+_CODE_WIDTH = 60
 _INDEX = re.compile(r"\[\d+\]|#\d+ ")
 
 
@@ -52,7 +54,7 @@ class LineProfile:
     @property
     def label(self) -> str:
         own = f"{Path(self.file).name}:{self.line}" if self.file else f"PTX line {self.line}"
-        return " < ".join([own, *(Path(caller).name for caller in self.callers)])
+        return "\n  from ".join([own, *(Path(caller).name for caller in self.callers)])
 
 
 @dataclass(frozen=True)
@@ -163,7 +165,7 @@ class Profile:
                 tag = "th" if i < 0 else "td"
                 parts.append("<tr>")
                 for k, cell in enumerate(row):
-                    style = f"text-align:{'right' if k in numeric else 'left'}"
+                    style = f"white-space:pre;vertical-align:top;text-align:{'right' if k in numeric else 'left'}"
                     style += ";color:#d1342f;font-weight:bold" * ((i, k) in marked)
                     parts.append(f'<{tag} style="{style}">{html.escape(cell)}</{tag}>')
                 parts.append("</tr>")
@@ -229,7 +231,7 @@ def _traffic(kernel: KernelProfile) -> _Table:
                 marked.add((len(rows), len(row)))
             excess = f" ({count / ideal:.3g}x)" if count > ideal else ""
             row += [f"{count:,}{excess}", f"{ideal:,}"] if count else ["", ""]
-        rows.append([*row, line.code])
+        rows.append([*row, textwrap.shorten(line.code, _CODE_WIDTH, placeholder=" ...")])
     name = kernel.name[:70] + "..." * (len(kernel.name) > 70)
     launches = f"{kernel.launches} launch{'es' * (kernel.launches > 1)}"
     header = ["line", "shared\nwavefronts", "ideal", "global\nsectors", "ideal", "code"]

@@ -61,7 +61,7 @@ def _stack() -> list[tuple[str, int]]:
         owner, generated = _classify(frame.f_code.co_filename, frame.f_code.co_name)
         if owner == _KERNEL_ENTRY:
             best = max((owner for owner, _, _ in frames), default=_USER)
-            return [(file, line) for owner, file, line in frames if owner == best]
+            return list(dict.fromkeys((file, line) for owner, file, line in frames if owner == best))
         if owner != _PLUMBING:
             if not inside_body:
                 frames.append((owner, frame.f_code.co_filename, frame.f_lineno))
