@@ -97,8 +97,10 @@ def test_a_compilers_types_are_the_layouts_that_cute_prints():
 
 def test_a_plan_takes_a_compilers_types():
     _, smem, _, gmem, _ = ERRORS.splitlines()
-    plan = tma.plan(gmem, smem, dtype="bf16")
-    assert (str(plan.gmem), plan.stages, plan.bytes_per_tile) == ("(?,64):(?,1)", 3, 16384)
+    plan = tma.plan(gmem, smem)
+    assert (str(plan.gmem), plan.dtype, plan.stages, plan.bytes_per_tile) == ("(?,64):(?,1)", "bfloat16", 3, 16384)
+    assert str(tma.plan("make_layout(make_shape(m, k), make_stride(k, _1{}))", smem).gmem) == "(?,?):(?,1)"
+    assert "(?,64):(?,1)" in run("layout", gmem).stderr
 
 
 def test_source_is_read_with_its_own_definitions():

@@ -16,6 +16,7 @@ from cutekit.core._reader import Pasted, Reader, Unknowns, Unreadable
 from cutekit.core._text import unescaped
 
 MAX_TEXT = 2**20
+_MOST_UNKNOWNS = 64
 _MAX_HEAD = 400  # characters before a layout, for its label, pointer and swizzle
 
 # What a quotation or a log puts before each line. It is blanked, since a layout may go on over several lines.
@@ -38,7 +39,9 @@ _HEAD = re.compile(
 _SWIZZLE_TRACE = re.compile(r"\bS(?:w|wizzle)? ?(?:<|\d ?, ?\d)|< ?\d+ ?, ?\d+ ?, ?-?\d+ ?>")
 _JOINED = re.compile(r"\s{0,8}(?:[>)]\s{0,8})?(?:o\b|_|,\s?\")")  # after a swizzle that is part of something more
 _SHAPE_CHARACTERS = frozenset("0123456789_,()?{}idv= \t\n")
-_BEFORE_BARE = re.compile(r"(?:^[ \t]*(?:[-*+•] +|\d+[.)] +)?|[^\d:]: *|[=,;(|`'\"] *|\"\[|\bo +)\Z", re.MULTILINE)
+_BEFORE_BARE = re.compile(
+    r"(?:^[ \t]*(?:[-*+•] +|\d+[.)] +)?|[^\d:]: *|[=,;(|`'\"] *|\"\[|(?:\bo|[Ll]ayout) +)\Z", re.MULTILINE
+)
 _AFTER_BARE = re.compile(r"[ \t]{0,200}(?:$|[,;)|`'\"#>]|\]\"|//|/\*|o\s)", re.MULTILINE)
 _NESTED = re.compile(r"\([( ]{0,80}[-_\d?)]")
 _TIME_OR_PLACE = re.compile(r"\d:\d{1,9}:\d")  # as in 12:30:01 and kernel.cu:12:5:3
@@ -94,6 +97,13 @@ def scan(text: str, unknowns: Unknowns) -> list[Found]:
     if unknowns.left:
         raise LayoutError(f"{len(unknowns.values)} unknowns were supplied, but the text has {unknowns.used}")
     return found
+
+
+def count_unknowns(text: str) -> int:
+    """How many values the layouts that a text spells leave open."""
+    unknowns = Unknowns([1] * _MOST_UNKNOWNS)
+    list(_Scanner(cleaned(text), unknowns).run())
+    return unknowns.used
 
 
 class _Scanner:

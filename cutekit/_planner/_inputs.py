@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cutekit import layouts as L
+from cutekit._paste._scan import count_unknowns
 from cutekit._planner._stages import Stages, split_stages
 from cutekit.core import Layout, LayoutError, Swizzle, SwizzledLayout
 from cutekit.core._errors import brief
@@ -189,9 +189,9 @@ def _layout(layout: Any, what: str) -> Pasted:
     elif what == "smem":
         pasted = read(layout)
     else:
-        open_ended = [found.text for found in L.find_layouts(layout) if found._is_source and "?" in found.text]
-        text = open_ended[0] if len(open_ended) == 1 else layout  # A C++ type has `int` where a printout has `?`.
-        pasted, other = (read(_UNKNOWN.sub(value, text)) for value in "23")
+        # Source has `int` or a name where a printout has `?`.
+        names = 0 if "?" in layout else count_unknowns(layout)
+        pasted, other = (read(_UNKNOWN.sub(str(value), layout), [value] * names) for value in (2, 3))
         if isinstance(pasted.layout, Layout):
             pasted = replace(pasted, layout=_with_unknowns(pasted.layout, other.layout))
     plain = isinstance(pasted.layout, Layout) and not has_basis(pasted.layout)

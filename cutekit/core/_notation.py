@@ -91,12 +91,10 @@ def _only_layout(text: str, unknowns: Sequence[int], error: LayoutError) -> Past
         found = scan(text, Unknowns(unknowns))
     except LayoutError:
         raise error from None
-    if problems := [item for item in found if item.problem]:
-        raise (
-            _error(text, Unreadable(problems[0].problem or "", problems[0]._span[0]))
-            if problems[0]._is_source
-            else error
-        )
+    for item in found:
+        if item.problem:
+            reason = f"it is {item.text}, and {item.problem}" if "?" in item.text else item.problem
+            raise _error(text, Unreadable(reason, item._span[0])) if item._is_source else error
     different = [item for item in found if item.layout != found[0].layout]
     if different:
         reason = f"the text has {len(found)} layouts. Paste one, or get them all from find_layouts"

@@ -24,6 +24,7 @@ _DIALECTS = {
     "TensorRT-LLM": _SPACED | {"swizzleType": "swizzle"},
     "Triton": {"shape": "globalDim", "strides": OUTER_STRIDES, "blockSize": "boxDim"},
 }
+_LAST_FIELDS = {"": "oobFill", "TensorRT-LLM": "swizzle", "Triton": "elementStrides"}
 _NUMBER = r"(?:0x[0-9a-fA-F]{1,16}|\d{1,20}|\(nil\))"
 _CODE = "|".join((r"\d{1,9}(?![\w(]|[,.]\d)", *map(re.escape, SPELLINGS)))
 _MESSAGE = f"{FAILURE}|Failed to create tensor map descriptor"
@@ -75,6 +76,10 @@ class Dump:
         """Other lines of a log can say "dim 128", but only a dump has a heading or lists."""
         return self.has_heading or any(name in self.fields for name in LISTS)
 
+    @property
+    def is_finished(self) -> bool:
+        return _LAST_FIELDS[self.dialect] in self.fields
+
 
 class Failure(NamedTuple):
     """A message that a descriptor could not be made."""
@@ -93,24 +98,28 @@ class _Process:
     waiting: Failure | None = None
 
     def begin(self, line: int, dialect: str = "", has_heading: bool = False) -> Dump:
+        """Starts a dump: at a heading, or else because a field has come that the current dump already has."""
         last = self.current
-        is_cut = bool(last and (last.has_heading or last.interrupts) and not _is_finished(last))
-        if (
-            last
-            and not has_heading
-            and (is_cut or (len(last.fields) > 1 and last.is_substantial and not _is_finished(last)))
-        ):
-            last.is_mixed = True
-        if not has_heading and self.dumps and self.dumps[-1].interrupts:
-            self.dumps[-1].is_mixed = True
-        earlier = last.earlier if last and not last.is_substantial else self.waiting
-        self.end()
-        self.current, self.waiting = Dump(line, dialect, has_heading=has_heading, interrupts=is_cut), None
-        self.current.earlier, self.current.is_mixed = earlier, is_cut and not has_heading
-        self.dumps.append(self.current)
-        return self.current
+        is_open = last is not None and last.is_substantial and not last.is_finished
+        interrupts = last is not None and is_open and (last.has_heading or last.interrupts)
+        # A dump that stops short may only have been cut. Lines that come without a heading are another's remainder.
+        if not has_heading and self.dumps:
+            self.dumps[-1].is_mixed |= (
+                self.dumps[-1].interrupts or interrupts or (is_open and len(self.dumps[-1].fields) > 1)
+            )
+        dump = Dump(line, dialect, has_heading=has_heading, interrupts=interrupts, earlier=self._unclaimed())
+        dump.is_mixed = interrupts and not has_heading
+        self._end()
+        self.current, self.waiting = dump, None
+        self.dumps.append(dump)
+        return dump
 
-    def end(self) -> None:
+    def _unclaimed(self) -> Failure | None:
+        """The last message, unless a real dump has followed it."""
+        return self.current.earlier if self.current and not self.current.is_substantial else self.waiting
+
+    def _end(self) -> None:
+        """A dump with no message after it takes the one before it."""
         dump, self.current = self.current, None
         if dump and dump.is_substantial and dump.earlier and not dump.has_message:
             dump.code, dump.has_message = dump.earlier.code, True
@@ -122,24 +131,14 @@ class _Process:
         if name == "globalDim" and dump.earlier and (is_bracketed or dump.dialect or len(values) < 5):
             dump.code, dump.has_message = dump.earlier.code, True
 
-    def fail(self, failure: Failure) -> None:
-        dump = self.current
-        stray = self.waiting
-        if dump and dump.is_substantial and not dump.has_message and not dump.dialect:
+    def fail(self, failure: Failure | None) -> None:
+        """Takes a message, which ends the current dump or waits for the next. None is the end of the log."""
+        dump, stray = self.current, self._unclaimed()
+        self.waiting = failure
+        if failure and dump and dump.is_substantial and not dump.has_message and not dump.dialect:
             dump.code, dump.has_message, stray, self.waiting = failure.code, True, dump.earlier, None
-        else:
-            stray, self.waiting = dump.earlier if dump and not dump.is_substantial else stray, failure
         self.failures += [stray] if stray else []
-        self.end()
-
-    def finish(self) -> None:
-        stray = self.current.earlier if self.current and not self.current.is_substantial else self.waiting
-        self.failures += [stray] if stray else []
-        self.end()
-
-
-def _is_finished(dump: Dump) -> bool:
-    return {"": "oobFill", "TensorRT-LLM": "swizzle", "Triton": "elementStrides"}[dump.dialect] in dump.fields
+        self._end()
 
 
 class Log(NamedTuple):
@@ -165,7 +164,7 @@ def read_log(text: str, by_process: bool) -> Log:
             if process.current:
                 process.current.is_mixed = True
     for process in processes.values():
-        process.finish()
+        process.fail(None)
     dumps = sorted((dump for each in processes.values() for dump in each.dumps), key=lambda dump: dump.line)
     scrambled += [dump.line for dump in dumps if dump.is_mixed]
     failures = sorted((failure for each in processes.values() for failure in each.failures), key=lambda f: f.line)
