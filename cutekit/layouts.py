@@ -4,7 +4,9 @@ Operations have CuTe's names, argument order and result nesting. Each takes a la
 an extent, `None` (CuTe's `_`), or a tuple of tilers. See docs/layouts.md.
 """
 
-from cutekit._algebra._atoms import CopyAtom, MmaAtom, TiledCopy, TiledMma
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from cutekit._algebra._coalesce import coalesce, coalesce_256, filter, filter_zeros
 from cutekit._algebra._compose import composition, with_shape
 from cutekit._algebra._convert import from_array, from_dsl, to_dsl, to_numpy
@@ -63,10 +65,13 @@ from cutekit._algebra._tile import (
     zipped_divide,
     zipped_product,
 )
-from cutekit._paste._failures import diagnose
-from cutekit._paste._printouts import find_atoms
-from cutekit._paste._scan import Found, find_layouts
 from cutekit.core import Basis, E, Layout, LayoutError, Swizzle, SwizzledLayout, parse
+
+if TYPE_CHECKING:
+    from cutekit._algebra._atoms import CopyAtom, MmaAtom, TiledCopy, TiledMma
+    from cutekit._paste._failures import diagnose
+    from cutekit._paste._printouts import find_atoms
+    from cutekit._paste._scan import Found, find_layouts
 
 __all__ = [
     "Basis",
@@ -146,3 +151,22 @@ __all__ = [
     "zipped_divide",
     "zipped_product",
 ]
+
+# These would add half again to the time of the import, so they load when they are first used.
+_LAZY = {
+    **dict.fromkeys(("CopyAtom", "MmaAtom", "TiledCopy", "TiledMma"), "cutekit._algebra._atoms"),
+    **dict.fromkeys(("Found", "find_layouts"), "cutekit._paste._scan"),
+    "diagnose": "cutekit._paste._failures",
+    "find_atoms": "cutekit._paste._printouts",
+}
+
+if not TYPE_CHECKING:  # A visible __getattr__ would make type checkers accept any name.
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

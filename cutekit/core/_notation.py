@@ -77,9 +77,11 @@ def read(text: str, unknowns: Sequence[int] = ()) -> Pasted:
 
 
 def _spells_a_layout(label: str) -> bool:
+    if "<" not in label and "(" not in label:
+        return False
     from cutekit._paste._scan import find_layouts
 
-    return ("<" in label or "(" in label) and any(not found.problem for found in find_layouts(label))
+    return any(not found.problem for found in find_layouts(label))
 
 
 def _only_layout(text: str, unknowns: Sequence[int], error: LayoutError) -> Pasted:

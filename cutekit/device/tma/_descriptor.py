@@ -33,6 +33,10 @@ class MapExtents(NamedTuple):
         rank = len(plan.box_dim)
         return cls((Int64(0),) * rank, (Int64(0),) * (rank - 1))
 
+    def typed(self) -> "MapExtents":
+        """The same values as the DSL's integers, which a function needs unless it was compiled for TVM FFI."""
+        return MapExtents(*(tuple(map(Int64, values)) for values in self))
+
 
 class Im2colExtents(NamedTuple):
     """`MapExtents` for an im2col plan: the image and the convolution, so that one kernel serves any. Width first."""
@@ -59,6 +63,11 @@ class Im2colExtents(NamedTuple):
         """Values of the right types, to compile with."""
         rank = plan.spatial_rank
         return cls((Int64(0),) * (rank + 2), (Int64(0),) * (rank + 1), *[(Int32(0),) * rank] * 5)
+
+    def typed(self) -> "Im2colExtents":
+        """As `MapExtents.typed`."""
+        tensor = MapExtents(self.global_dim, self.global_strides).typed()
+        return Im2colExtents(*tensor, *(tuple(map(Int32, values)) for values in self[2:]))
 
 
 def extents_for(plan: Any, extents: Any) -> Any:
