@@ -6,62 +6,95 @@ import torch
 
 FP8 = torch.float8_e4m3fn
 TOLERANCES = {torch.bfloat16: 5e-3, torch.float16: 7e-4, FP8: 4e-2}
+GRADIENT_TOLERANCES = {torch.bfloat16: 8e-3, torch.float16: 1.2e-3}
 
 
-def random_qkv(device, dtype, batch, queries, keys, heads, kv_heads, size):
+def random_qkv(device, dtype, batch, queries, keys, heads, kv_heads, size, value_size=None):
     """With `batch=None`, the three-dimensional tensors of a variable-length call."""
-    shapes = (queries, heads, size), (keys, kv_heads, size), (keys, kv_heads, size)
+    shapes = (queries, heads, size), (keys, kv_heads, size), (keys, kv_heads, value_size or size)
     return [torch.randn(shape if batch is None else (batch, *shape), device=device).to(dtype) for shape in shapes]
+
+
+def ints(values, device):
+    return torch.tensor(values, dtype=torch.int32, device=device)
 
 
 def starts(lengths, device, first=0):
     return torch.tensor([first, *lengths], device=device).cumsum(0).int()
 
 
-def sequence_reference(q, k, v, causal, scale):
-    group = q.shape[1] // k.shape[1]
-    hidden = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).triu(1 + len(k) - len(q)) & causal
-    out, lse = torch.empty_like(q), q.new_empty(q.shape[1], len(q))
+def paged(k, v, page_size, lengths):
+    """A cache in shuffled pages, with NaN in every unused slot and -1 for every unused page, and its table."""
+    batch, pages = len(k), -(-k.shape[1] // page_size)
+    table = torch.randperm(batch * pages + 3, device=k.device)[: batch * pages].view(batch, pages)
+    pools = [torch.full((batch * pages + 3, page_size, *x.shape[2:]), math.nan, device=k.device) for x in (k, v)]
+    for i, length in enumerate(lengths):
+        keys = torch.arange(length, device=k.device)
+        for pool, x in zip(pools, (k, v), strict=True):
+            pool[table[i, keys // page_size], keys % page_size] = x[i, :length].float()
+        table[i, -(-length // page_size) :] = -1
+    return pools[0].to(k.dtype), pools[1].to(v.dtype), table.int()
+
+
+def sequence_reference(q, k, v, causal=False, softmax_scale=None, window_size=(None, None), softcap=0, sinks=None, **_):
+    group, (left, right) = q.shape[1] // k.shape[1], (math.inf if x in (None, -1) else x for x in window_size)
+    ahead = torch.arange(len(k), device=q.device) - torch.arange(len(k) - len(q), len(k), device=q.device)[:, None]
+    hidden = (ahead < -left) | (ahead > (0 if causal else right))
+    outs, lses = [], []
     for head in range(q.shape[1]):
-        scores = (scale * q[:, head] @ k[:, head // group].T).masked_fill(hidden, -math.inf)
-        lse[head] = scores.logsumexp(1)
-        out[:, head] = scores.softmax(1).masked_fill(hidden, 0) @ v[:, head // group]
-    return out, lse
+        scores = q[:, head] @ k[:, head // group].T * (q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale)
+        scores = (softcap * torch.tanh(scores / softcap) if softcap else scores).masked_fill(hidden, -math.inf)
+        sink = q.new_full((), -math.inf) if sinks is None else sinks[head].double()
+        scores = torch.cat([scores, sink.expand(len(q), 1)], 1)
+        is_empty = scores.isneginf().all(1, keepdim=True)
+        scores = scores.masked_fill(is_empty, 0)
+        lses.append(scores.logsumexp(1).masked_fill(is_empty[:, 0], -math.inf))
+        outs.append(scores.softmax(1).masked_fill(is_empty, 0)[:, :-1] @ v[:, head // group])
+    return torch.stack(outs, 1), torch.stack(lses)
 
 
-def reference(q, k, v, causal=False, softmax_scale=None, cu_seqlens_q=None, cu_seqlens_k=None, **others):
-    """The output and the log-sum-exp, for the arguments of `cutekit.attention`."""
-    scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
-    batch = len(q) if cu_seqlens_q is None else len(cu_seqlens_q) - 1
+def reference(q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, page_table=None, **options):
+    """The output and the log-sum-exp, for the arguments of `cutekit.attention`. Autograd can follow it."""
+    batch, kv_heads = len(q) if cu_seqlens_q is None else len(cu_seqlens_q) - 1, k.shape[-2]
+    q, k, v = (x.double() for x in (q, k, v))
+
+    def length(name, index):
+        return None if options.get(name) is None else int(options[name][index])
 
     def dequantized(x, name, index):
-        descale = torch.as_tensor(others.get(f"{name}_descale", 1.0), device=x.device).expand(batch, k.shape[-2])
-        return x.double() * descale[index].repeat_interleave(x.shape[1] // k.shape[-2])[:, None]
+        descale = torch.as_tensor(options.get(f"{name}_descale", 1.0), device=x.device).expand(batch, kv_heads)
+        return x * descale[index].repeat_interleave(x.shape[1] // kv_heads)[:, None]
 
-    def attend(index, *parts):
-        return sequence_reference(*map(dequantized, parts, "qkv", [index] * 3), causal, scale)
+    def owned(offsets, index):
+        return index if offsets is None else slice(*offsets[index : index + 2].tolist())
 
-    if cu_seqlens_q is None:
-        return tuple(map(torch.stack, zip(*map(attend, range(batch), q, k, v), strict=True)))
-    out = torch.zeros(q.shape, dtype=torch.float64, device=q.device)
-    lse = out.new_full((q.shape[1], len(q)), -math.inf)
+    out = q.new_zeros(*q.shape[:-1], v.shape[-1])
+    lse = q.new_full(q.shape[:-1], -math.inf)
     for i in range(batch):
-        rows, keys = (slice(*x[i : i + 2].tolist()) for x in (cu_seqlens_q, cu_seqlens_k))
-        out[rows], lse[:, rows] = attend(i, q[rows], k[keys], v[keys])
-    return out, lse
+        rows, used = owned(cu_seqlens_q, i), slice(length("seqused_q", i))
+        keys = slice(length("leftpad_k", i), length("seqused_k", i))
+        cache = (
+            x[owned(cu_seqlens_k, i)] if page_table is None else x[page_table[i].long()].flatten(0, 1) for x in (k, v)
+        )
+        parts = map(dequantized, (q[rows][used], *(x[keys] for x in cache)), "qkv", [i] * 3)
+        out[rows][used], lse[rows][used].mT[:] = sequence_reference(*parts, **options)
+    return out, lse.mT
 
 
 def error(result, expected):
-    return float((result.double() - expected).norm() / expected.norm())
+    return float((result.double() - expected).norm() / expected.norm().clamp(min=1e-300))
 
 
 def assert_right(results, q, k, v, **options):
     """Checks the whole, and each row too, since a few wrong rows would hardly move the norm."""
-    (out, lse), (expected, expected_lse) = results, reference(q, k, v, **options)
-    tolerance = TOLERANCES[q.dtype]
-    assert (out.shape, out.dtype) == (q.shape, torch.bfloat16 if q.dtype == FP8 else q.dtype)
-    assert error(out, expected) <= tolerance
-    assert ((out.double() - expected).norm(dim=-1) <= 3 * tolerance * expected.norm(dim=-1)).all()
-    assert lse.dtype == torch.float32
-    slack = 2e-3 if q.dtype == FP8 else 2e-5
-    torch.testing.assert_close(lse.double(), expected_lse, atol=5 * slack, rtol=slack)
+    with torch.no_grad():
+        (out, lse), (expected, expected_lse) = results, reference(q, k, v, **options)
+        tolerance, sizes = TOLERANCES[q.dtype], expected.norm(dim=-1)
+        assert (out.shape, out.dtype) == (expected.shape, torch.bfloat16 if q.dtype == FP8 else q.dtype)
+        assert error(out, expected) <= tolerance
+        if v.shape[-1] < 64:  # A short row may be small by chance.
+            sizes = torch.maximum(sizes, sizes.mean() * (sizes > 0))
+        assert ((out.double() - expected).norm(dim=-1) <= 3 * tolerance * sizes).all()
+        assert lse.dtype == torch.float32
+        slack = 2e-3 if q.dtype == FP8 else 1e-4 if options.get("softcap") else 2e-5
+        torch.testing.assert_close(lse.double(), expected_lse, atol=5 * slack, rtol=slack)

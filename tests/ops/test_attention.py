@@ -100,7 +100,7 @@ def test_any_softmax_scale(device, scale):
 
 
 def test_views_of_a_packed_qkv_are_not_copied(device, monkeypatch):
-    monkeypatch.setattr("cutekit.ops.attention._call.copy", None)
+    monkeypatch.setattr("cutekit.ops.attention._views.copy", None)
     packed = torch.randn(2, 60, 3, 2, 128, device=device).to(BF16)
     check(*packed.unbind(2))
     check(*packed[0].unbind(1), **varlen(device, [25, 35], [25, 35]))
@@ -148,7 +148,24 @@ STARTS = torch.tensor([0, 8], dtype=torch.int32)
 @pytest.mark.parametrize(
     ("arguments", "kind", "message"),
     [
-        (tensors(q=(1, 8, 4, 96), k=(1, 8, 2, 96)), ValueError, "head size is 96.*64, 128 and 256"),
+        (tensors(q=(1, 8, 4, 100), k=(1, 8, 2, 100)), ValueError, "head size is 100.*multiples of 8 up to 256"),
+        (tensors(v=(1, 8, 2, 264)), ValueError, "head size of v is 264"),
+        (tensors(k=(1, 8, 2, 72)), ValueError, "same head size"),
+        (tensors(dtype=FP8) | {"k": tensors()["k"], "v": tensors()["v"]}, TypeError, "Under 16-bit queries"),
+        (tensors(window_size=128), TypeError, r"Pass \(left, right\)"),
+        (tensors(window_size=(-2, 0)), ValueError, "None or -1"),
+        (tensors(window_size=(1.5, 0)), TypeError, "window_size is a float"),
+        (tensors(softcap=-1.0), ValueError, "positive"),
+        (tensors(sinks=torch.zeros(2)), ValueError, r"each query head, here \(4,\)"),
+        (tensors(sinks=torch.zeros(4).double()), TypeError, "sinks is float64"),
+        (tensors(seqused_k=STARTS), ValueError, r"seqused_k is \(2,\).*here \(1,\)"),
+        (tensors(leftpad_k=STARTS[:1].long()), TypeError, "leftpad_k is int64"),
+        (tensors(seqused_q=3), TypeError, "seqused_q is a int"),
+        (tensors(page_table=STARTS), ValueError, r"Pass \(batch, pages\)"),
+        (tensors(page_table=STARTS[:, None]), ValueError, "q has 1 sequences and page_table has 2"),
+        (tensors(**PACKED, cu_seqlens_q=STARTS, cu_seqlens_k=STARTS, page_table=STARTS[None]), ValueError, "pool"),
+        (tensors(out=torch.zeros(1, 8, 4, 64)), ValueError, "out is float32.*the result is bfloat16"),
+        (tensors(out=torch.zeros(1, 8, 4, 65, dtype=BF16)[..., 1:]), ValueError, "TMA cannot store"),
         (tensors(k=(1, 8, 3, 64)), ValueError, "4 query heads must be a multiple of the 3"),
         (tensors(k=(2, 8, 2, 64)), ValueError, "same batch"),
         (tensors(v=(1, 9, 2, 64)), ValueError, "k and v the same shape"),

@@ -1,16 +1,20 @@
 """Kernels and schedules that the simulator's small shapes would never be given."""
 
 import dataclasses
+import itertools
 
 import pytest
 import torch
-from attention_reference import FP8, assert_right, error, random_qkv, reference, starts
+from attention_reference import FP8, assert_right, error, ints, random_qkv, reference, starts
 
 from cutekit._kernels.attention.kernel import AttentionKernel
+from cutekit._kernels.attention.mask import UNLIMITED
 from cutekit._kernels.attention.operands import Operands
+from cutekit.ops.attention import kernels_for
 from cutekit.ops.attention._call import ATTENTION, Options
 from cutekit.ops.attention._checks import Problem
-from cutekit.ops.attention._choice import TILES, Choice, choose
+from cutekit.ops.attention._choice import Choice, Hints, choose
+from cutekit.ops.attention._tiles import TILES
 from cutekit.runtime import compile_kernel
 
 pytestmark = pytest.mark.only("sm90")
@@ -22,25 +26,26 @@ def tile(dtype, size, is_small):
     )
 
 
-def attend(choice, q, k, v, causal=False, cu_seqlens_q=None, cu_seqlens_k=None):
-    inputs = Operands(q, k, v, cu_seqlens_q, cu_seqlens_k)
-    done = Operands(*ATTENTION.run(inputs, (q.shape[-1] ** -0.5, 1.0), Options(causal, None, True, choice)))
-    return done.out, done.lse
+def attend(choice, q, k, v, causal=False, **tensors):
+    options = Options(Hints(right=0 if causal else UNLIMITED), return_lse=True, choice=choice)
+    return tuple(ATTENTION.run(Operands(q, k, v, **tensors), (q.shape[-1] ** -0.5, 1.0, 0.0), options)[-2:])
 
 
 def name(config):
-    return f"{config.dtype}-{config.head_size}-{config.rows}x{config.block}{'-prepared' * config.prepare}"
+    kind = "-pretransposed" * config.pretranspose + "-widens" * config.widens
+    return f"{config.dtype}-{config.head_size}-{config.rows}x{config.block}{kind}"
 
 
 @pytest.mark.parametrize("config", TILES, ids=name)
 def test_every_kernel_is_right_and_spills_nothing(device, config):
-    sizes = 1, config.rows - 3, 2 * config.block + 41, 1, 1, config.head_size
-    qkv = random_qkv(device, getattr(torch, config.dtype), *sizes)
+    sizes = 1, config.rows - 3, 2 * config.block + 41, 1, 1, config.head_size, config.value_size
+    q, k, v = random_qkv(device, getattr(torch, config.dtype), *sizes)
+    qkv = q, *(x.to(getattr(torch, config.cache_dtype)) for x in (k, v))
     assert_right(attend(Choice(config), *qkv, causal=True), *qkv, causal=True)
     assert compile_kernel(AttentionKernel(config), "sm_90a").stack_bytes == 0
 
 
-def test_warpgroups_keep_their_turns_from_tile_to_tile(device):
+def test_warpgroups_keep_their_order_from_tile_to_tile(device):
     qkv = random_qkv(device, torch.bfloat16, 1, 300, 300, 3, 3, 128)
     assert_right(attend(Choice(tile(torch.bfloat16, 128, False)), *qkv, causal=True), *qkv, causal=True)
 
@@ -55,8 +60,8 @@ def test_scores_that_keep_rising_rescale_the_output(device, dtype):
     assert_right(attend(Choice(tile(dtype, 128, False)), q, k, v), q, k, v)
 
 
-def test_prepared_values_of_variable_lengths_leave_out_the_padding(device):
-    config = next(x for x in TILES if x.prepare and x.head_size == 128)
+def test_pretransposed_values_of_variable_lengths_leave_out_the_padding(device):
+    config = next(x for x in TILES if x.pretranspose and x.head_size == 128)
     q, k, v = random_qkv(device, torch.bfloat16, None, 90, 460, 2, 2, 128)
     k[:3] = v[:3] = k[452:] = v[452:] = torch.nan
     qkv = q.to(FP8), k.to(FP8), v.to(FP8)
@@ -73,24 +78,78 @@ def test_fp8_sums_do_not_drift(device):
 
 def test_split_keys_with_packed_heads(device):
     """Three heads leave a pack of four one short, and some splits of the short sequences have no keys."""
-    config = dataclasses.replace(tile(torch.bfloat16, 128, True), pack=4, split=True)
+    config = dataclasses.replace(tile(torch.bfloat16, 128, True), pack=4)
     qkv = random_qkv(device, torch.bfloat16, 1, 2, 1100, 3, 1, 128)
-    assert_right(attend(Choice(config, 9), *qkv), *qkv)
+    assert_right(attend(Choice(config, 10), *qkv), *qkv)
     qkv = random_qkv(device, torch.bfloat16, None, 6, 170, 6, 2, 128)
     lengths = {"cu_seqlens_q": starts([2, 3], device), "cu_seqlens_k": starts([150, 1], device)}
-    assert_right(attend(Choice(config, 2), *qkv, causal=True, **lengths), *qkv, causal=True, **lengths)
+    assert_right(attend(Choice(config, 8), *qkv, causal=True, **lengths), *qkv, causal=True, **lengths)
+
+
+@pytest.mark.parametrize("is_small", [False, True])
+def test_splits_follow_the_lengths_of_more_sequences_than_a_warp_has_lanes(device, is_small):
+    lengths = [1] * 33 + [0, 700, 3, 390]
+    q, k, v = random_qkv(device, torch.bfloat16, len(lengths), 1, 700, 1, 1, 128)
+    tensors = {"seqused_k": ints(lengths, device), "sinks": torch.ones(1, device=device)}
+    assert_right(attend(Choice(tile(torch.bfloat16, 128, is_small), 40), q, k, v, **tensors), q, k, v, **tensors)
+
+
+@pytest.mark.parametrize("target", [0, 8])
+@pytest.mark.parametrize("entry", [12000.0, 25000.0, 30000.0, 1e17, -25000.0])
+def test_tied_large_logits_give_the_mean(device, entry, target):
+    """The ties fall two in one block and one in another, which a split gives to different parts."""
+    q, k, v = random_qkv(device, torch.bfloat16, 1, 2, 400, 1, 1, 128)
+    q[:], k[:] = abs(entry), entry - abs(entry) / 2
+    for key, value in ((5, 1), (7, 2), (300, 6)):
+        k[:, key], v[:, key] = entry, value
+    out, lse = attend(Choice(tile(torch.bfloat16, 128, True), target), q, k, v)
+    assert (out == 3).all()
+    torch.testing.assert_close(lse.double(), reference(q, k, v)[1], rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("strong", [0, 1000, 2047])
+@pytest.mark.parametrize("is_small", [False, True])
+def test_fp8_keeps_the_tail_behind_a_strong_key(device, is_small, strong):
+    """The strong key has no value, as with real attention sinks, so the tail is the whole result."""
+    q, k, v = random_qkv(device, torch.bfloat16, 1, 8, 2048, 1, 1, 128)
+    q[..., 0], k[..., 0], k[:, strong], v = 8, 0, 0, v.abs()
+    k[:, strong, :, 0], v[:, strong] = 16, 0
+    qkv = q.to(FP8), k.to(FP8), v.to(FP8)
+    assert error(attend(Choice(tile(FP8, 128, is_small)), *qkv)[0], reference(*qkv)[0]) < 2e-2
+
+
+def problem(dtype, batch, queries, keys, heads, kv_heads, **others):
+    return Problem(dtype, dtype, batch, queries, keys, heads, kv_heads, 128, 128, **others)
 
 
 def test_decoding_packs_heads_and_fills_the_card():
-    config, splits = choose(Problem(torch.bfloat16, False, 1, 1, 65536, 32, 8, 128), False, None, 132)
-    assert (config.warpgroups, config.pack) == (1, 4) and 100 <= 8 * splits <= 132
+    config, _, part_blocks = choose(problem(torch.bfloat16, 1, 1, 65536, 32, 8), Hints(), 132)
+    assert (config.warpgroups, config.pack) == (1, 4) and 60 <= 8 * 65536 // config.block // part_blocks <= 132
 
 
 @pytest.mark.parametrize(("length", "warpgroups"), [(1024, 1), (65536, 3)])
 def test_fp8_tiles_grow_with_the_sequence(length, warpgroups):
-    assert choose(Problem(FP8, False, 1, length, length, 6, 1, 128), True, None, 132).config.warpgroups == warpgroups
+    assert choose(problem(FP8, 1, length, length, 6, 1), Hints(right=0), 132).config.warpgroups == warpgroups
 
 
 def test_long_prefill_is_neither_packed_nor_split():
-    config, splits = choose(Problem(FP8, True, 3, 30000, 30000, 32, 8, 128), True, None, 132)
-    assert config.prepare and (config.pack, splits) == (1, 1)
+    packed = problem(FP8, 3, 30000, 30000, 32, 8, packed_queries=True, packed_keys=True)
+    config, target, _ = choose(packed, Hints(right=0), 132)
+    assert config.pretranspose and (config.pack, target) == (1, 0)
+
+
+def test_max_seqlen_q_reveals_a_prefill_among_decodes():
+    mixed = problem(torch.bfloat16, 200, 1200, 8192, 32, 8, packed_queries=True, page_size=16, has_seqused_k=True)
+    assert [choose(mixed, Hints(longest_queries=x), 132).config.warpgroups for x in (None, 1024)] == [1, 2]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8], ids=str)
+@pytest.mark.parametrize("is_cache", [False, True])
+def test_the_kernel_is_one_of_those_listed_and_never_depends_on_the_keys(dtype, is_cache):
+    listed = {kernel.config for kernel in kernels_for(dtype, 128, 32, 8)}
+    for batch, queries in itertools.product((1, 7, 200), (1, 5, 17, 300, 5000)):
+        problems = (
+            problem(dtype, batch, queries, keys, 32, 8, has_seqused_k=is_cache) for keys in (1, 521, 9000, 10**6)
+        )
+        chosen = {choose(x, Hints(right=0), 132).config for x in problems}
+        assert len(chosen) == 1 and chosen <= listed

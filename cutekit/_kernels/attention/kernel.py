@@ -1,4 +1,4 @@
-"""Attention on Hopper: a persistent grid in which warps schedule, load and transpose while warpgroups do the math."""
+"""Attention on Hopper: a persistent grid in which warps schedule, load and convert while warpgroups do the math."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,29 +7,30 @@ from typing import Any, NamedTuple
 from cutlass import Float32, Int32, Int64, const_expr, cute
 
 from cutekit._kernels.arguments import Arguments, example_arguments
-from cutekit._kernels.attention import values as _values
-from cutekit._kernels.attention.combine import COMBINING_WARPS, combine_row
-from cutekit._kernels.attention.config import TRANSPOSING_WARPS, WARP_ROWS, Config
-from cutekit._kernels.attention.mainloop import Consumers, Tile, Turns, lane_rows
-from cutekit._kernels.attention.maps import Origins
+from cutekit._kernels.attention import conversion
+from cutekit._kernels.attention.combine import COMBINING_WARPS, Partials, Results, combine_slot
+from cutekit._kernels.attention.config import Config, Item
+from cutekit._kernels.attention.epilogue import store_tile
+from cutekit._kernels.attention.mainloop import Consumers, Mainloop, PingPong
+from cutekit._kernels.attention.maps import Addressing
 from cutekit._kernels.attention.operands import Operands
-from cutekit._kernels.attention.softmax import row_of
-from cutekit._kernels.attention.work import Schedule, Scheduler, Sources, Work, ask_for_work, each_work
+from cutekit._kernels.attention.paging import Block, PageTable, load_pages
+from cutekit._kernels.attention.scheduler import Schedule, Scheduler, Sources
+from cutekit._kernels.attention.sequences import LengthTensors
+from cutekit._kernels.attention.sinks import Sinks
+from cutekit._kernels.attention.work import ask_for_work, each_work
 from cutekit.device.pipeline import Producer
-from cutekit.device.ptx import Value, loop, maximum, select, shared_address, store_words, when
+from cutekit.device.ptx import Value, loop, maximum, select, store_words, when
 from cutekit.device.sync import (
     WARP,
-    WARPGROUP,
     Cluster,
     decrease_registers,
     increase_registers,
-    lane_index,
     pdl_launch_dependents,
     pdl_wait,
     warp_index,
 )
-from cutekit.device.tiles import MmaFragment, transpose_fp8
-from cutekit.device.tma import EVICT_FIRST, EVICT_NORMAL, MapExtents, TmaTensor, wait_for_stores
+from cutekit.device.tma import EVICT_FIRST, MapExtents, TmaTensor, wait_for_stores
 
 _REGISTER_BUDGETS = {2: (40, 232), 3: (32, 160)}  # by math warpgroups: for the other warps, and for theirs
 _BLOCKS_AHEAD = 2  # how long before its last load the load warp asks for more work
@@ -42,10 +43,18 @@ class AttentionParams(NamedTuple):
     k: MapExtents
     v: MapExtents
     out: MapExtents
-    prepared: MapExtents
+    transposed: MapExtents
     schedule: Schedule
     ctas: Value
-    partials_offset: Value  # in the workspace, which begins with the prepared values
+    combine_grid: Sequence[Value]
+    value_size: Value
+    sink_kind: Value
+    page_size: Value
+    table_stride: Value
+    cache_policy: Value
+    out_strides: Sequence[Value]
+    lse_strides: Sequence[Value]
+    partials_offset: Value  # in the workspace, which begins with the transposed values
     counter_offset: Value  # the same, or -1 if the scheduler needs no counter
 
 
@@ -53,61 +62,80 @@ class _Tensors(NamedTuple):
     q: TmaTensor
     k: TmaTensor
     v: TmaTensor
-    out: TmaTensor | None
+    out: TmaTensor
+
+
+class _Cache(NamedTuple):
+    table: PageTable
+    policy: Value
 
 
 @dataclass(frozen=True)
 class AttentionKernel:
-    """The kernel for a `Config`."""
+    """The forward kernel for a `Config`. Its numbers are the factors of the scores and of the output, and softcap."""
 
     config: Config
 
     def arguments(self) -> tuple[Any, ...]:
         """Examples of the run-time arguments."""
-        rows, keys = (MapExtents.example(load.plan) for load in (self.config.query_load, self.config.key_load))
-        prepared = MapExtents.example(self.config.prepared_plan) if self.config.prepare else keys
-        params = AttentionParams(rows, keys, keys, rows, prepared, Schedule.example(), Int32(0), Int64(0), Int64(0))
-        return example_arguments(Operands, (Float32(0), Float32(0)), params)
+        config, zero, wide = self.config, Int32(0), Int64(0)
+        plans = config.query_load.plan, *config.cache_plans, config.out_plan
+        maps = [MapExtents.example(x) for x in (*plans, config.transposed_plan if config.pretranspose else plans[0])]
+        rest = zero, (zero, zero), zero, zero, zero, zero, wide, (wide,) * 3, (wide,) * 3, wide, wide
+        params = AttentionParams._make([*maps, Schedule.example(), *rest])
+        return example_arguments(Operands, (Float32(0),) * 3, params)
 
     @cute.jit
     def __call__(self, *arguments: Any) -> None:
-        at, (scale, out_scale), params, workspace, stream = Arguments.of(Operands, arguments)
-        config, schedule = self.config, params.schedule
-        prepared, partials = workspace, workspace + params.partials_offset
+        at, numbers, params, workspace, stream = Arguments.of(Operands, arguments)
+        config, schedule, tensors = self.config, params.schedule, self.bind(at, params)
         counter = select(params.counter_offset < 0, 0, workspace + params.counter_offset)
-        varies = schedule.origins.varies
-        values = TmaTensor.bind(config.key_load.plan, at.v, params.v, sparse=varies)
-        tensors = _Tensors(
-            TmaTensor.bind(config.query_load.plan, at.q, params.q, sparse=varies),
-            TmaTensor.bind(config.key_load.plan, at.k, params.k, sparse=varies),
-            TmaTensor.bind(config.prepared_plan, prepared, params.prepared) if const_expr(config.prepare) else values,
-            None if const_expr(config.split) else TmaTensor.bind(config.out_plan, at.out, params.out, sparse=varies),
+        sources = Sources(LengthTensors.of(at), (at.q_descale, at.k_descale, at.v_descale), counter, *numbers)
+        sinks, partials = Sinks(at.sinks, params.sink_kind), workspace + params.partials_offset
+        results = Results(
+            at.out, at.lse, sinks, schedule.group, params.value_size, params.out_strides, params.lse_strides
         )
-        descales = at.q_descale, at.k_descale, at.v_descale
-        sources = Sources(at.cu_seqlens_q, at.cu_seqlens_k, descales, counter, scale, out_scale)
-        partial_lse = partials + Int64(schedule.rows * schedule.splits) * (4 * config.head_size)
+        cache = _Cache(PageTable(at.page_table, params.table_stride, params.page_size), params.cache_policy)
         options = {"preferred_smem_carveout": 100, "use_pdl": True, "stream": stream}
         if counter != 0:
             self.clear(counter).launch(grid=(1, 1, 1), block=(1, 1, 1), **options)
-        if const_expr(config.prepare):
-            self.prepare(values, tensors.v, schedule, sources).launch(
-                grid=(Int32(params.prepared.global_dim[-1]), 1, 1),
-                block=(_values.PREPARING_WARPS * WARP, 1, 1),
-                smem=_values.shared_bytes(config),
+        if const_expr(config.pretranspose):
+            transposed = TmaTensor.bind(config.transposed_plan, workspace, params.transposed)
+            self.pretranspose(tensors.v, transposed, schedule, sources).launch(
+                grid=(Int32(params.transposed.global_dim[-1]), 1, 1),
+                block=(conversion.PRETRANSPOSING_WARPS * WARP, 1, 1),
+                smem=conversion.pretranspose_bytes(config),
                 **options,
             )
-        self.kernel(tensors, schedule, sources, partial_lse if const_expr(config.split) else at.lse, partials).launch(
+            tensors = tensors._replace(v=transposed)
+        self.kernel(tensors, schedule, sources, cache, results, partials).launch(
             grid=(params.ctas, 1, 1),
-            block=((config.warpgroups + 1) * WARPGROUP, 1, 1),
+            block=((config.math_warps + 2 + max(config.converting_warps, 2)) * WARP, 1, 1),
             smem=config.memory.bytes,
             min_blocks_per_mp=1,
             **options,
         )
-        if const_expr(config.split):
-            grid = (schedule.rows + COMBINING_WARPS - 1) // COMBINING_WARPS, 1, 1
-            self.combine(schedule, partials, partial_lse, at.out, at.lse).launch(
-                grid=grid, block=(COMBINING_WARPS * WARP, 1, 1), **options
+        if const_expr(config.can_split):
+            self.launch_combine(params, results, partials, stream)
+
+    @cute.jit
+    def launch_combine(self, params: Any, results: Any, partials: Int64, stream: Any) -> None:
+        if params.schedule.splitting.target > 0:
+            self.combine(results, partials, params.schedule.splitting.slot_rows).launch(
+                grid=(*params.combine_grid, 1),
+                block=(COMBINING_WARPS * WARP, 1, 1),
+                preferred_smem_carveout=100,
+                use_pdl=True,
+                stream=stream,
             )
+
+    def bind(self, at: Operands, params: AttentionParams) -> _Tensors:
+        """Encodes the descriptors."""
+        plans = self.config.query_load.plan, *self.config.cache_plans, self.config.out_plan
+        return _Tensors._make(
+            TmaTensor.bind(plan, getattr(at, x), getattr(params, x), sparse=getattr(params.schedule, x).clips != 0)
+            for x, plan in zip(_Tensors._fields, plans, strict=True)
+        )
 
     @cute.kernel
     def clear(self, counter: Int64) -> None:
@@ -117,20 +145,18 @@ class AttentionKernel:
         store_words("global", counter, [Int32(0)])
 
     @cute.kernel
-    def prepare(self, v: Any, prepared: Any, schedule: Any, sources: Any) -> None:
+    def pretranspose(self, v: Any, transposed: Any, schedule: Any, sources: Any) -> None:
         pdl_launch_dependents()
-        _values.transpose_block(Scheduler(self.config, schedule, sources), v, prepared)
+        conversion.pretranspose_block(Scheduler(self.config, schedule, sources), v, transposed)
 
     @cute.kernel
-    def combine(self, schedule: Any, partials: Int64, partial_lse: Int64, out: Int64, lse: Int64) -> None:
+    def combine(self, results: Any, partials: Int64, slot_rows: Int32) -> None:
         pdl_launch_dependents()
-        row = cute.arch.block_idx()[0] * COMBINING_WARPS + warp_index()
         pdl_wait()
-        if row < schedule.rows:
-            combine_row(self.config, schedule, row, (partials, partial_lse), (out, lse))
+        combine_slot(Partials(self.config, partials, slot_rows), results)
 
     @cute.kernel
-    def kernel(self, tensors: Any, schedule: Any, sources: Any, lse: Int64, partials: Int64) -> None:
+    def kernel(self, tensors: Any, schedule: Any, sources: Any, cache: Any, results: Any, partials: Int64) -> None:
         config = self.config
         role = warp_index() - config.math_warps
         self.set_up(role, tensors)
@@ -138,113 +164,82 @@ class AttentionKernel:
             if const_expr(config.warpgroups > 1):
                 decrease_registers(_REGISTER_BUDGETS[config.warpgroups][0])
             if role == 0:
-                Scheduler(config, schedule, sources).run(tensors.q)
+                Scheduler(config, schedule, sources).run(tensors.q, self.partials(schedule, partials))
             elif role == 1:
-                self.load(tensors, schedule.origins)
-            elif const_expr(config.transposes):
-                self.transpose(role - 2)
+                self.load(tensors, schedule, cache)
+            elif const_expr(config.converting_warps > 0):
+                conversion.convert_blocks(config, role - 2)
         else:
             if const_expr(config.warpgroups > 1):
                 increase_registers(_REGISTER_BUDGETS[config.warpgroups][1])
-            self.attend(tensors, schedule, lse, partials)
+            self.attend((tensors.out, schedule.out), results, self.partials(schedule, partials))
 
     clear.set_name_prefix("cutekit_attention_clear", remove_cutlass_symbol=True, keep_mangled_name=False)
-    prepare.set_name_prefix("cutekit_attention_prepare", remove_cutlass_symbol=True, keep_mangled_name=False)
+    pretranspose.set_name_prefix("cutekit_attention_transpose", remove_cutlass_symbol=True, keep_mangled_name=False)
     combine.set_name_prefix("cutekit_attention_combine", remove_cutlass_symbol=True, keep_mangled_name=False)
     kernel.set_name_prefix("cutekit_attention_sm90", remove_cutlass_symbol=True, keep_mangled_name=False)
+
+    def partials(self, schedule: Schedule, address: Value) -> Partials:
+        return Partials(self.config, address, schedule.splitting.slot_rows)
 
     def set_up(self, role: Value, tensors: _Tensors) -> None:
         """Every warp calls this first."""
         with when(role == 0):
-            for pipeline in filter(None, self.config.memory[:5]):
+            for pipeline in filter(None, self.config.memory[:6]):
                 pipeline.initialize()
         with when(role == 1):
-            for tensor in filter(None, tensors):
+            for tensor in tensors:
                 tensor.prefetch_descriptor()
         Cluster().sync()
         pdl_launch_dependents()
 
-    def load(self, tensors: _Tensors, origins: Origins) -> None:
+    def load(self, tensors: _Tensors, schedule: Schedule, cache: _Cache) -> None:
         """The load warp. K runs one block ahead of V, as the math warps use them."""
         config, memory = self.config, self.config.memory
-        queries, keys = memory.queries.producer(), memory.keys.producer()
+        queries, keys = memory.queries.producer(), (memory.raw_keys or memory.keys).producer()
         values = (memory.raw_values or memory.values).producer()
 
-        def fill(producer: Producer, tensor: TmaTensor, origin: Sequence[Value], policy: int = EVICT_NORMAL) -> None:
+        def fill(producer: Producer, tensor: TmaTensor, origin: Sequence[Value], policy: Value) -> None:
             with producer.fill() as stage:
                 stage.load(0, tensor, origin, policy)
 
+        def fill_block(
+            producer: Producer, tensor: TmaTensor, addressing: Addressing, first: Block, index: Value
+        ) -> None:
+            block = first._replace(key=first.key - index * config.block)
+            if config.page_rows:
+                load_pages(config, producer, (tensor, addressing), cache.table, block, cache.policy)
+            else:
+                fill(producer, tensor, addressing.origin(*block), cache.policy)
+
         pdl_wait()
-        for work, blocks in each_work(memory.work.consumer()):
-            head, position, batch, kv_head = work.uniform("head", "position", "batch", "kv_head")
-            first_key, key_batch, value_block = work.uniform("key", "key_batch", "value_block")
-            fill(keys, tensors.k, origins.keys(first_key, kv_head, key_batch))
-            fill(queries, tensors.q, origins.queries(head, position, kv_head, batch), EVICT_FIRST)
+        for work, blocks in each_work(memory.work.consumer(), Item):
+            first = Block(*work.uniform("key", "key_end", "kv_head", "batch"))
+            fill_block(keys, tensors.k, schedule.k, first, 0)
+            query = schedule.q.group_origin(*work.uniform("head", "query", "query_end"), first.kv_head, first.batch)
+            fill(queries, tensors.q, query, EVICT_FIRST)
             for block in loop(0, blocks):
-                key = first_key - block * config.block
-                value = (0, 0, value_block - block) if config.prepare else origins.keys(key, kv_head, key_batch)
                 with when(block == maximum(blocks - _BLOCKS_AHEAD, 0)):
                     ask_for_work()
-                if config.transposes:  # That takes up K's lead.
-                    fill(values, tensors.v, value)
+                if config.transposes:  # The transpose delays V by about a block, so it goes first.
+                    fill_block(values, tensors.v, schedule.v, first, block)
                 with when(block + 1 < blocks):
-                    fill(keys, tensors.k, origins.keys(key - config.block, kv_head, key_batch))
-                if not config.transposes:
-                    fill(values, tensors.v, value)
+                    fill_block(keys, tensors.k, schedule.k, first, block + 1)
+                if config.pretranspose:
+                    fill(values, tensors.v, (0, 0, work.uniform("value_block")[0] - block), cache.policy)
+                elif not config.transposes:
+                    fill_block(values, tensors.v, schedule.v, first, block)
 
-    def transpose(self, warp: Value) -> None:
-        """The warps that make FP8 values K-major."""
-        memory = self.config.memory
-        assert memory.raw_values is not None
-        raw, transposed = memory.raw_values.consumer(), memory.values.producer()
-        for _, blocks in each_work(memory.work.consumer()):
-            for _ in loop(0, blocks):
-                source = raw.wait().tile(0)
-                with transposed.write() as stage:
-                    transpose_fp8(source, stage.tile(0), warp, TRANSPOSING_WARPS, accumulator_order=True)
-                raw.release()
-
-    def attend(self, tensors: _Tensors, schedule: Schedule, lse: Value, partials: Value) -> None:
+    def attend(self, out: tuple[TmaTensor, Addressing], results: Results, partials: Partials) -> None:
         """The math warpgroups."""
-        config, memory, group = self.config, self.config.memory, warp_index() >> 2
+        config, memory = self.config, self.config.memory
         operands = Consumers(memory.queries.consumer(), memory.keys.consumer(), memory.values.consumer())
-        turns = Turns(config.warpgroups if config.turns else 1, group)
-        turns.start()
+        pingpong = PingPong(config.warpgroups if config.pingpong else 1, warp_index() >> 2)
+        pingpong.start()
         pdl_wait()
-        for work, blocks in each_work(memory.work.consumer()):
-            tile = Tile(config, operands, turns, work)
-            tile.attend(blocks)
-            (out_scale,), rows = work.read("out_scale", kind=Float32), tile.softmax.finish()
-            factors = [factor * out_scale for factor, _ in rows]
-            results = [value * factors[row_of(i)] for i, value in enumerate(tile.out)]
-            if tensors.out is not None:
-                self._store_tile(tensors.out, schedule.origins, work, results)
-            with when(lse != 0):
-                self._store_rows(work, schedule, lse, [log_sum for _, log_sum in rows], partials, results)
-        turns.finish()
+        for work, blocks in each_work(memory.work.consumer(), Item):
+            mainloop = Mainloop(config, operands, pingpong, work)
+            mainloop.run(blocks)
+            store_tile(work, mainloop.softmax, mainloop.out, out, results, partials)
+        pingpong.finish()
         wait_for_stores()
-
-    def _store_tile(self, out: TmaTensor, origins: Origins, work: Work, results: list[Value]) -> None:
-        staging, warp = self.config.memory.staging, warp_index()
-        assert staging is not None
-        tile = staging.tile.at(shared_address(staging.offset) + warp * staging.tile.bytes)
-        head, position, batch, kv_head = work.uniform("head", "position", "batch", "kv_head")
-        position += warp * (WARP_ROWS // self.config.pack)
-        for column in range(0, self.config.head_size, tile.shape[1]):
-            wait_for_stores()
-            MmaFragment().write(tile, results[column // 2 : (column + tile.shape[1]) // 2])
-            out.store(tile.address, origins.output(head, position, column, kv_head, batch))
-
-    def _store_rows(
-        self, work: Work, schedule: Schedule, lse: Value, log_sums: list[Value], partials: Value, results: list[Value]
-    ) -> None:
-        """Stores the log-sum-exp and, if the keys are split, the float32 results beside it."""
-        config, quad_lane = self.config, lane_index() & 3
-        first, heads_left, positions_left = work.read("row", "heads_left", "positions_left")
-        for which, (head, position) in enumerate(lane_rows(config)):
-            row = Int64(first + head * schedule.queries + position)
-            with when((head < heads_left) & (position < positions_left)):
-                store_words("global", lse + row * 4, [log_sums[which]], only_if=quad_lane == 0)
-                address = partials + (row * config.head_size + Int64(quad_lane * 2)) * 4
-                for i in range(2 * which, len(results), 4) if config.split else ():
-                    store_words("global", address + i // 4 * 32, results[i : i + 2])

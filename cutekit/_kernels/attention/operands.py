@@ -14,5 +14,10 @@ class Operands(NamedTuple):
     q_descale: Any = None
     k_descale: Any = None
     v_descale: Any = None
+    sinks: Any = None
+    page_table: Any = None
+    seqused_q: Any = None
+    seqused_k: Any = None
+    leftpad_k: Any = None
     out: Any = None
     lse: Any = None

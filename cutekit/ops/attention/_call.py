@@ -1,119 +1,155 @@
-"""Prepares attention's launch for tensors of one geometry."""
+"""Prepares the forward pass's launch for tensors of one geometry."""
 
 import functools
 import math
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
+from cutekit._kernels.attention.combine import COMBINING_WARPS, Partials
 from cutekit._kernels.attention.config import Config
 from cutekit._kernels.attention.kernel import AttentionKernel, AttentionParams
-from cutekit._kernels.attention.maps import MAX_PITCH, Geometry, Modes
+from cutekit._kernels.attention.maps import Addressing
+from cutekit._kernels.attention.mask import UNLIMITED
 from cutekit._kernels.attention.operands import Operands
-from cutekit._kernels.attention.work import Schedule
-from cutekit.device.tma import MapExtents
-from cutekit.ops._call_path import ALIGNMENT, Call, Launch, NewTensor, Operator
+from cutekit._kernels.attention.scheduler import Schedule
+from cutekit._kernels.attention.sequences import slot_count
+from cutekit._kernels.attention.sinks import SINK_TYPES
+from cutekit._kernels.attention.splits import Splitting
+from cutekit.device.tma import EVICT_FIRST, EVICT_NORMAL, MapExtents
+from cutekit.ops._call_path import Call, Launch, NewTensor, Operator
+from cutekit.ops._tensors import dtype_name
+from cutekit.ops.attention import _views
 from cutekit.ops.attention._checks import DESCALES, MAX_COUNT, OUT_TYPES, Problem, check
-from cutekit.ops.attention._choice import Choice, choose
-from cutekit.ops.copy import copy
-from cutekit.runtime import DeviceError, Target
+from cutekit.ops.attention._choice import Choice, Hints, choose
+from cutekit.runtime import Target
 
 _SECTION_BYTES = 16 << 20  # of keys and values, which should stay in L2 while their tiles run
+_COMBINING_CTAS = 4096  # Past this many, a warp of the combine kernel takes several rows.
 _kernel = functools.cache(AttentionKernel)
 
 
 class Options(NamedTuple):
     """The arguments that are not tensors or scales. `choice` overrides the estimate, for tests and tuning."""
 
-    causal: bool = False
-    longest_keys: int | None = None
+    hints: Hints = Hints()
     return_lse: bool = False
+    fast_accum: bool = True
     choice: Choice | None = None
 
 
 def _prepare(inputs: Operands, options: Options, target: Target) -> Call:
     problem = check(inputs)
-    if target.arch != "sm_90a":
-        raise DeviceError(
-            f"cutekit.attention has a kernel for sm90 (H100, H200) only, and {target.name} is {target.arch}. "
-            "Run it on a Hopper GPU, or use FlashAttention-4 on Blackwell."
-        )
-    out = torch.empty(inputs.q.shape, dtype=OUT_TYPES[problem.dtype], device="meta")
-    new = {"out": NewTensor.like(out)}
+    _views.check_target(target)
+    new = {"out": _new(problem.out_shape, OUT_TYPES[problem.dtype])}
     if options.return_lse:
-        new["lse"] = NewTensor.like(torch.empty(problem.lse_shape, dtype=torch.float32, device="meta"))
-    if 0 in (inputs.q.numel(), inputs.k.numel(), problem.batch):
+        new["lse"] = _new(problem.lse_shape, torch.float32)
+    is_empty = 0 in (inputs.q.numel(), problem.batch)
+    if is_empty or 0 in (inputs.k.numel(), problem.keys):
+        if not is_empty and options.return_lse and inputs.sinks is not None:
+            return Call(substitute=_with_one_unused_key)
         return Call(new=new, fills={name: -math.inf if name == "lse" else 0 for name in new})
-    repack = [name for name in "qkv" if not _is_loadable(getattr(inputs, name))]
-    if problem.varies:
-        repack += [name for name in ("cu_seqlens_q", "cu_seqlens_k") if not getattr(inputs, name).is_contiguous()]
-    if repack:
-        return Call(substitute=lambda x: x._replace(**{name: copy(getattr(x, name).detach()) for name in repack}))
-
-    config, splits = options.choice or choose(problem, options.causal, options.longest_keys, target.sm_count)
-    kernel, schedule = _kernel(config), _schedule(inputs, problem, options.causal, config, splits)
-    config = kernel.config  # the copy that already holds its plans
-    group = problem.heads // problem.kv_heads
-    q_map = _extents(config.query_load.plan, _geometry(inputs.q).queries(group))
-    k_map, v_map = (_extents(config.key_load.plan, _geometry(x).keys()) for x in (inputs.k, inputs.v))
-    out_map = q_map if config.split else _extents(config.out_plan, _geometry(out).output(group))
-    blocks = config.prepare * schedule.key_slots * problem.kv_heads * (1 if problem.varies else problem.batch)
-    prepared, block_bytes = k_map, problem.head_size * config.block
-    if config.prepare:
-        extents = problem.head_size, config.block, blocks
-        prepared = MapExtents.of(config.prepared_plan.check(extents, (config.block, 1, block_bytes), store=True))
-    partials_offset = blocks * block_bytes
-    counter_offset = partials_offset + 4 * config.split * splits * schedule.rows * (problem.head_size + 1)
-    has_counter = schedule.items > (1 if problem.varies else 2) * target.sm_count
-    params = AttentionParams(
-        q_map, k_map, v_map, out_map, prepared, schedule, min(schedule.items, target.sm_count),
-        partials_offset, counter_offset if has_counter else -1,
-    )  # fmt: skip
-    return Call([Launch(kernel, params, counter_offset + 4 * has_counter)], new)
-
-
-def _is_loadable(x: Tensor) -> bool:
-    steps = [stride * x.element_size() for size, stride in zip(x.shape[:-1], x.stride(), strict=False) if size > 1]
-    is_aligned = all(value % ALIGNMENT == 0 for value in (x.data_ptr(), *steps))
-    return x.stride(-1) == 1 and is_aligned and (x.dim() == 4 or max(steps, default=0) <= MAX_PITCH)
-
-
-def _geometry(x: Tensor) -> Geometry:
-    """A mode of one element may have any stride, so one that TMA cannot take becomes 0."""
-    size, usable = x.element_size(), range(0, MAX_PITCH, ALIGNMENT)
-    modes = zip(x.shape, x.stride(), strict=True)
-    return Geometry(tuple((n, step if n > 1 or step * size in usable else 0) for n, step in modes), size)
-
-
-def _extents(plan: Any, modes: Modes) -> MapExtents:
-    return MapExtents.of(plan.check(*zip(*modes, strict=True)))
-
-
-def _schedule(inputs: Operands, problem: Problem, causal: bool, config: Config, splits: int) -> Schedule:
-    group = problem.heads // problem.kv_heads
-    chunks, rows = -(-group // config.pack), math.prod(problem.lse_shape)
-    units = chunks * splits * problem.kv_heads * (1 if problem.varies else problem.batch)
-    tiles, key_slots = (
-        count // step + problem.batch + 2 if problem.varies else -(-count // step)
-        for count, step in ((problem.queries, config.positions), (problem.keys, config.block))
-    )
-    if max(rows * splits, tiles * units, problem.keys) >= MAX_COUNT:
+    if inputs.out is not None and not _views.is_loadable(inputs.out):
         raise ValueError(
-            f"This call has {rows} query rows, {problem.keys} keys and {tiles * units} tiles, and attention counts up "
+            f"out has strides {inputs.out.stride()}, and TMA cannot store to it. Make its last dimension contiguous, "
+            "and its address and other strides multiples of 16 bytes."
+        )
+    if problem.dtype.itemsize == 1 and not options.fast_accum:
+        return Call(substitute=lambda x: x._replace(q=x.q.detach().to(torch.bfloat16)))
+    if names := _views.to_repack(inputs, ("q", "k", "v")):
+        return Call(substitute=functools.partial(_views.repacked, names=names))
+    choice = options.choice or choose(problem, options.hints, target.sm_count)
+    out = new["out"] if inputs.out is None else inputs.out
+    return Call([_launch(inputs._replace(out=out), problem, options.hints, choice, target.sm_count)], new)
+
+
+def _new(shape: tuple[int, ...], dtype: torch.dtype) -> NewTensor:
+    return NewTensor(shape, _views.contiguous_strides(shape), dtype)
+
+
+def _with_one_unused_key(inputs: Operands) -> Operands:
+    """With no keys the log-sum-exp is still the sink's, which takes a launch, and TMA cannot map an empty tensor."""
+    batch, device = check(inputs).batch, inputs.q.device
+    k, v = (x.new_empty(batch, 1, *x.shape[-2:]) for x in (inputs.k.detach(), inputs.v.detach()))
+    unused = torch.zeros(batch, dtype=torch.int32, device=device)
+    return inputs._replace(k=k, v=v, cu_seqlens_k=None, page_table=None, seqused_k=unused)
+
+
+def _launch(tensors: Operands, problem: Problem, hints: Hints, choice: Choice, sm_count: int) -> Launch:
+    kernel, p = _kernel(choice.config), problem
+    config = kernel.config  # the copy that already holds its plans
+    q, k, v, out = (_views.geometry_of(getattr(tensors, name), p.batch) for name in ("q", "k", "v", "out"))
+    clips_keys = bool(p.packed_keys or p.has_seqused_k or p.page_size)
+    modes, addressings = zip(
+        q.by_group(p.group, p.packed_queries), k.by_head(clips_keys), v.by_head(clips_keys),
+        out.by_group(p.group, p.packed_queries), strict=True,
+    )  # fmt: skip
+    schedule = _schedule(tensors, p, hints, choice, addressings)
+    maps = list(map(_views.extents, (config.query_load.plan, *config.cache_plans, config.out_plan), modes))
+
+    blocks = config.pretranspose * schedule.key_slots * p.kv_heads * (1 if p.packed_keys else p.batch)
+    slots, slot_rows = 2 * schedule.splitting.target, schedule.splitting.slot_rows
+    partials_offset = blocks * config.value_size * config.block
+    counter_offset = partials_offset + (slots and Partials(config, 0, slot_rows).offset(slots))
+    has_counter = _needs_counter(schedule, p, config, sm_count)
+    row_groups = min(-(-slot_rows // COMBINING_WARPS), max(_COMBINING_CTAS // max(slots, 1), 1))
+    is_read_once = schedule.chunks == 1 and not p.packed_queries and p.queries <= config.positions
+    params = AttentionParams._make([
+        *maps, _transposed_extents(config, blocks) if blocks else maps[0], schedule,
+        min(schedule.items, sm_count), (slots, row_groups), p.value_size,
+        0 if tensors.sinks is None else SINK_TYPES.index(dtype_name(tensors.sinks.dtype)),
+        p.page_size, tensors.page_table.stride(0) if p.page_size and p.batch > 1 else 0,
+        EVICT_FIRST if is_read_once else EVICT_NORMAL,
+        tuple(stride for _, stride in out.modes[:3]), _views.lse_strides(p),
+        partials_offset, counter_offset if has_counter else -1,
+    ])  # fmt: skip
+    return Launch(kernel, params, counter_offset + 4 * has_counter)
+
+
+def _transposed_extents(config: Config, blocks: int) -> MapExtents:
+    shape, strides = (config.value_size, config.block, blocks), (config.block, 1, config.value_size * config.block)
+    return MapExtents.of(config.transposed_plan.check(shape, strides, store=True))
+
+
+def _needs_counter(schedule: Schedule, problem: Problem, config: Config, sm_count: int) -> bool:
+    """Items are dealt out in a fixed order if there is one wave of them, or two whose lengths the host knows."""
+    if schedule.splitting.target:
+        tiles = -(-problem.queries // config.positions) * (1 if problem.packed_queries else problem.batch)
+        items = schedule.splitting.target + (tiles + problem.packed_queries * (problem.batch - 1)) * schedule.units
+    else:
+        items = schedule.items
+    return items > (1 if schedule.lengths.on_gpu else 2) * sm_count
+
+
+def _schedule(
+    tensors: Any, problem: Problem, hints: Hints, choice: Choice, addressings: tuple[Addressing, ...]
+) -> Schedule:
+    p, (config, target, least_blocks) = problem, choice
+    chunks, rows = -(-p.group // config.pack), math.prod(p.lse_shape)
+    units = chunks * p.kv_heads
+    tiles = slot_count(p.batch, p.queries, config.positions) if p.packed_queries else -(-p.queries // config.positions)
+    items = tiles * units * (1 if p.packed_queries else p.batch)
+    if max(rows, items, p.keys * (p.kv_heads if p.packed_keys else 1)) >= MAX_COUNT:
+        raise ValueError(
+            f"This call has {rows} query rows, {p.keys} keys and {items} tiles, and attention counts up "
             "to 2^30 of each. Split the batch or the heads over several calls."
         )
-    # Without a mask, tiles take equally long, and each KV head is best done at once.
-    section_keys = causal * splits * _SECTION_BYTES // (2 * problem.head_size * problem.dtype.itemsize)
+    if p.packed_queries and items * p.batch >= MAX_COUNT:  # Overlapping offsets could then overflow the plan's sums.
+        target = 0
+    # Without a causal mask, tiles take equally long, and each KV head is best done at once.
+    is_uneven = hints.right < UNLIMITED and 2 * hints.left >= p.keys
+    section_keys = is_uneven * _SECTION_BYTES // ((p.head_size + p.value_size) * p.cache_dtype.itemsize)
+    key_slots = slot_count(p.batch, p.keys, config.block) if p.packed_keys else -(-p.keys // config.block)
     strides = [
         x.stride(dim) if x is not None and x.dim() == 2 and x.shape[dim] > 1 else 0
-        for x in (getattr(inputs, name) for name in DESCALES)
+        for x in (getattr(tensors, name) for name in DESCALES)
         for dim in (0, 1)
     ]
-    return Schedule(
-        tiles * units, units, problem.batch, problem.queries, problem.keys, problem.kv_heads, group, chunks, splits,
-        int(causal), section_keys, problem.varies * (problem.batch + 1).bit_length(), rows, key_slots, tuple(strides),
-    )  # fmt: skip
+    return Schedule._make([
+        items + 2 * target, units * (1 if p.packed_queries or target else p.batch), p.kv_heads, p.group, chunks,
+        section_keys, key_slots, _views.lengths(tensors, p, hints.left, hints.right),
+        Splitting(target, least_blocks, min(config.rows, config.pack * p.queries)), *addressings, tuple(strides),
+    ])  # fmt: skip
 
 
-ATTENTION = Operator(Operands, _prepare)  # Its numbers are the factors of the scores and of the output.
+ATTENTION = Operator(Operands, _prepare, outputs=["out"])

@@ -1,0 +1,91 @@
+"""Turns torch's views into the kernels' descriptors and lengths, forward and backward."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutekit._kernels.attention.maps import MAX_PITCH, Geometry, Modes
+from cutekit._kernels.attention.sequences import Lengths, LengthTensors
+from cutekit.device.tma import MapExtents
+from cutekit.ops._call_path import ALIGNMENT
+from cutekit.ops.attention._checks import PER_SEQUENCE, Problem
+from cutekit.ops.copy import copy
+from cutekit.runtime import DeviceError, Target
+
+_VECTORS = ("cu_seqlens_q", "cu_seqlens_k", "sinks", "page_table")  # The kernels step through these by one element.
+
+
+def check_target(target: Target) -> None:
+    """Refuses a GPU that has no attention kernel."""
+    if target.arch != "sm_90a":
+        raise DeviceError(
+            f"cutekit.attention has a kernel for sm90 (H100, H200) only, and {target.name} is {target.arch}. "
+            "Run it on a Hopper GPU, or use FlashAttention-4 on Blackwell."
+        )
+
+
+def is_loadable(x: Tensor) -> bool:
+    """Whether TMA can address the view."""
+    size = x.element_size()
+    steps = [stride * size for extent, stride in zip(x.shape[:-1], x.stride(), strict=False) if extent > 1]
+    return x.stride(-1) == 1 and all(value % ALIGNMENT == 0 for value in (x.data_ptr(), *steps))
+
+
+def to_repack(inputs: Any, matrices: tuple[str, ...]) -> list[str]:
+    """The operands that the kernels cannot read in place."""
+    vectors = [(name, x) for name in _VECTORS if (x := getattr(inputs, name, None)) is not None]
+    strided = [name for name, x in vectors if x.shape[-1] > 1 and x.stride(-1) != 1]
+    return [name for name in matrices if not is_loadable(getattr(inputs, name))] + strided
+
+
+def repacked(inputs: Any, names: list[str]) -> Any:
+    """The operands, with copies in place of the named ones. Rows are padded to a multiple of 16 bytes."""
+
+    def aligned(x: Tensor) -> Tensor:
+        padding = -x.shape[-1] % (ALIGNMENT // x.element_size())
+        rows = torch.empty(*x.shape[:-1], x.shape[-1] + padding, dtype=x.dtype, device=x.device)
+        return copy(x.detach(), rows[..., : x.shape[-1]])
+
+    return inputs._replace(**{name: aligned(getattr(inputs, name)) for name in names})
+
+
+def geometry(shape: tuple[int, ...], strides: tuple[int, ...], element_bytes: int, batch: int) -> Geometry:
+    """A mode of one element may have any stride, so one that TMA cannot take becomes 0."""
+    usable = range(0, MAX_PITCH, ALIGNMENT)
+    modes = [
+        (n, step if n > 1 or step * element_bytes in usable else 0) for n, step in zip(shape, strides, strict=True)
+    ]
+    return Geometry((*[(batch, 0)] * (len(modes) == 3), *modes), element_bytes)
+
+
+def geometry_of(x: Any, batch: int) -> Geometry:
+    """For a tensor, or a `NewTensor`."""
+    return geometry(x.shape, x.stride() if isinstance(x, Tensor) else x.strides, x.dtype.itemsize, batch)
+
+
+def extents(plan: Any, modes: Modes) -> MapExtents:
+    """Checks a tensor against a plan."""
+    return MapExtents.of(plan.check(*zip(*modes, strict=True)))
+
+
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The strides of a new tensor."""
+    strides = [1]
+    for extent in reversed(shape[1:]):
+        strides.append(strides[-1] * max(extent, 1))
+    return tuple(reversed(strides))
+
+
+def lse_strides(problem: Problem) -> tuple[int, int, int]:
+    """By batch, position and head."""
+    return 0 if problem.packed_queries else problem.heads * problem.queries, 1, problem.queries
+
+
+def lengths(inputs: Any, problem: Problem, left: int, right: int) -> Lengths:
+    """What the kernels need to find each sequence."""
+    on_gpu = any(getattr(inputs, name) is not None for name in LengthTensors._fields)
+    given = (getattr(inputs, name) for name in PER_SEQUENCE)
+    strides = (0 if x is None or problem.batch == 1 else x.stride(0) for x in given)
+    steps = (problem.batch + 1).bit_length()
+    return Lengths(problem.batch, problem.queries, problem.keys, left, right, int(on_gpu), steps, *strides)
