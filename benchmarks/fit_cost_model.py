@@ -36,6 +36,8 @@ COLUMNS = "kind,m,n,k,rows,columns,tile_k,ctas_m,ctas_n,warpgroups,pingpong,swap
 SM_COUNT = 132
 FAVOURITES = 20
 ROTATED_BYTES = 150e6
+TUNED_WEIGHT = 10
+PULL = 1.5  # towards the model's present constants, which holds those that the timings determine poorly
 
 
 class Case(NamedTuple):
@@ -47,10 +49,15 @@ class Case(NamedTuple):
     k: int
 
 
+TUNED = [
+    *(Case("nt", *shape[:3]) for group in ("large", "mid", "decode", "deep") for shape in gemm.SHAPES[group]),
+    *(Case(kind, *shape) for kind in ("tensor", "block") for shape in fp8.SHAPES),
+]
+
+
 def cases() -> Iterator[Case]:
     """The benchmark's tuned groups, and then random shapes. `models` and `random` are left out, to test the fit."""
-    yield from (Case("nt", *shape[:3]) for group in ("large", "mid", "decode", "deep") for shape in gemm.SHAPES[group])
-    yield from (Case(kind, *shape) for kind in ("tensor", "block") for shape in fp8.SHAPES)
+    yield from TUNED
     rng = random.Random(5)
     for kind in ("nt", "nt", "tensor", "nt", "nn", "nt", "block", "nt") * 100:
         m_step, n_step = rng.choice([1, 1, 4, 64]), rng.choice([64, 128, 256, 512] if kind in ("nt", "nn") else [128])
@@ -173,9 +180,9 @@ def fit(timings: dict[Case, dict[Config, float]]) -> None:
         errors = np.log(expected / times)
         weights = np.maximum(*(over_shape(np.minimum, x) / x for x in (times, expected))) ** 8
         offsets = over_shape(np.add, weights * errors) / over_shape(np.add, weights)
-        return np.concatenate([weights * (errors - offsets), 0.3 * offsets[starts], 0.02 * (logs - before)])
+        return np.concatenate([emphasis * weights * (errors - offsets), 0.3 * offsets[starts], PULL * (logs - before)])
 
-    before = np.log(model.RATES)
+    before, emphasis = np.log(model.RATES), np.where(np.array(groups) < len(TUNED), TUNED_WEIGHT, 1)
     logs = least_squares(residuals, before, loss="soft_l1", f_scale=0.03).x
     print(*(f"{name} = {value:.3g}" for name, value in zip(model.Rates._fields, np.exp(logs), strict=True)), sep="\n")
     expected = expect(logs)
