@@ -140,7 +140,7 @@ KINDS = {
     "global-race": Kind(Race),
     "lane-race": Kind(Race, is_warning=True),
     "missing-fence": Kind(MissingFence),
-    "barrier-without-fence": Kind(MissingFence, is_warning=True),
+    "unfenced-refill": Kind(MissingFence, is_warning=True),
     "unwritten-read": Kind(),
     "store-in-flight": Kind(),
     "accumulator-in-flight": Kind(Race),

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from cutekit.sim._advice import FENCE, how_to_order
+from cutekit.sim._dataflow import may_outlast_release
 from cutekit.sim._order import ACTOR_SHIFT, GENERIC, NEVER, WARP, Actors, Cited, Clock, is_past, stamp, statement_of
 from cutekit.sim._values import Array
 
@@ -14,7 +15,10 @@ _LOADS_IN_FLIGHT = (
     f"Run {FENCE} in the warp that reads, after its loads and before it releases the buffer. "
     "Without it, an mbarrier's arrive does not wait for the loads."
 )
-_BARRIER_ALONE = f"The barrier waits for the loads, but the PTX manual also asks for {FENCE} before it."
+_LOADS_OVER = (
+    "The loads are over by then, since a barrier or a store has waited for them. But the PTX manual still asks for "
+    f"{FENCE} after them."
+)
 
 
 class History:
@@ -171,10 +175,11 @@ class History:
 
     def _unfenced_refill(self, cell: int, now: Cited, read: int, clock: Clock) -> None:
         message = f"{self._place(cell)} is refilled by a copy with no proxy fence since it was read."
-        if self._actors.passed_barrier(read, clock):
-            self._actors.report("barrier-without-fence", message, _BARRIER_ALONE, now, ("read", read))
+        actors = self._actors
+        if actors.passed_barrier(read, clock) or not may_outlast_release(actors.grid.program, statement_of(read)):
+            actors.report("unfenced-refill", message, _LOADS_OVER, now, ("read", read))
         else:
-            self._actors.report("missing-fence", message, _LOADS_IN_FLIGHT, now, ("read", read))
+            actors.report("missing-fence", message, _LOADS_IN_FLIGHT, now, ("read", read))
 
 
 def _take(table: Array, rows: Any, width: int) -> Array:

@@ -45,6 +45,8 @@ class Program:
         self.cluster = (*entry.directives.get("reqnctapercluster", ()), 1, 1, 1)[:3]  # unless the launch gives one
         self.slots = Slots()
         self.granule = 16  # Races in shared memory are tracked in cells of this many bytes.
+        self.block_of: dict[int, Block] = {}  # of each statement that is no branch
+        self._operands: dict[int, tuple[list[int], list[int]]] = {}
         self.offsets: dict[str, int] = {}
         self.parameters = [v for v in entry.variables if v.space == "param"]
         self._lay_out(self.parameters, 0)
@@ -62,6 +64,11 @@ class Program:
         for parameter, value in zip(self.parameters, values, strict=True):
             data = data.ljust(self.offsets[parameter.name], b"\0") + value
         return data + bytes(-len(data) % 16)
+
+    def registers_of(self, index: int) -> tuple[int, int]:
+        """The registers that a statement reads, and those that it writes."""
+        reads, writes = self._operands[index]
+        return bit_set(reads), bit_set(writes)
 
     def _lay_out(self, variables: list[Variable], at: int) -> int:
         for variable in variables:
@@ -103,6 +110,7 @@ class Program:
         elif i.name.startswith("mbarrier.arrive"):  # Uses of registers, which are seen at a block's end, come first.
             block = _follow(block, Block(index))
         block.note(i.reads, i.writes)
+        self.block_of[index], self._operands[index] = block, (i.reads, i.writes)
         if not i.fills_later:
             block.flow.append((index, i.reads, i.writes, i.name in ("mov", "selp")))
             block.touches |= bit_set(i.reads + i.writes)

@@ -59,4 +59,4 @@ def test_a_fence_is_left_out_or_runs_behind_the_mma(reads, order):
 def test_without_the_fence_the_simulator_objects(monkeypatch):
     monkeypatch.setattr(_refill.Ring, "fence", lambda self: None)
     with sim.device(), pytest.raises(sim.MissingFence, match="ring.tile0 .* refilled"):
-        squaring("both")(A, torch.zeros(64, 64), grid=1)
+        squaring("loads")(A, torch.zeros(64, 64), grid=1)

@@ -37,6 +37,7 @@ def lines(findings):
     return sorted((finding.kind, *sorted({site.line for site in finding.sites})) for finding in findings)
 
 
+@pytest.mark.filterwarnings("ignore::cutekit.sim.SimulationWarning")
 def test_by_default_the_first_error_is_raised(faulty):
     with pytest.raises(sim.Race, match=r"kernel é.py:[35], PTX line(?s:.*)\| [ac] = ") as caught:
         faulty()
@@ -249,12 +250,26 @@ REFILL = """mbarrier.arrive.expect_tx.shared.b64 _, [%s+1024], 128;
 cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%s], [%in], 128, [%s+1024];"""
 
 
+ARRIVE = f"mbarrier.arrive.shared.b64 _, [%s+1032]; {wait('%s+1032', 0)}"
+DOUBLE, KEEP = "add.u32 %r2, %r1, %r1;", "st.global.b32 [%d20], %r2;"
+
+
 @pytest.mark.parametrize(
-    ("between", "found"), [("fence.proxy.async; bar.sync 0;", []), ("bar.sync 0;", ["barrier-without-fence"])]
+    ("release", "found"),
+    [
+        (f"fence.proxy.async; {ARRIVE} {DOUBLE} {KEEP}", []),
+        (f"{ARRIVE} fence.proxy.async; {DOUBLE} {KEEP}", []),
+        (f"bar.sync 0; {DOUBLE} {KEEP}", ["unfenced-refill"]),
+        (f"{DOUBLE} {KEEP} {ARRIVE}", ["unfenced-refill"]),
+        (f"{DOUBLE} {when('lt %t, 9', KEEP)} {ARRIVE}", ["unfenced-refill"]),
+        (f"{DOUBLE} {ARRIVE} {KEEP}", ["missing-fence"]),
+        (f"{DOUBLE} st.global.b32 [%d20], %t; {ARRIVE} {KEEP}", ["missing-fence"]),
+    ],
 )
-def test_a_refill_after_a_barrier_alone_is_only_a_warning(between, found):
-    start = when("eq %t, 0", "mbarrier.init.shared.b64 [%s+1024], 1;" + REFILL) + "bar.sync 0;" + wait("%s+1024", 0)
-    body = f"{start} ld.shared.b32 %r1, [%r20]; {between} {when('eq %t, 0', REFILL)} {wait('%s+1024', 1)}"
+def test_a_refill_without_a_fence_is_an_error_if_the_loads_may_be_in_flight(release, found):
+    init = "mbarrier.init.shared.b64 [%s+1024], 1; mbarrier.init.shared.b64 [%s+1032], 32;"
+    start = when("eq %t, 0", init + REFILL) + "bar.sync 0;" + wait("%s+1024", 0)
+    body = f"{start} ld.shared.b32 %r1, [%r20]; {release} {when('eq %t, 0', REFILL)} {wait('%s+1024', 1)}"
     assert kinds(body) == found
 
 
