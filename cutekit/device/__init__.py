@@ -10,20 +10,33 @@ function, so import from that module by its path: `from cutekit.device.mma impor
 
 from cutlass import Constexpr
 
-from cutekit.device.block import Block
+from cutekit.device.block import Block, open_block
 from cutekit.device.mma import Accumulator, TensorMemory, mma, tcgen05_mma, wait_for_mma, wait_for_wgmma, wgmma
 from cutekit.device.pipeline import Load, Pipeline
-from cutekit.device.ptx import Registers, SharedMemory, loop, select, shared_address, when
-from cutekit.device.sync import Barrier, Cluster, lane_index, thread_index, warp_index
+from cutekit.device.ptx import Registers, SharedMemory, loop, select, shared_address, when, while_loop
+from cutekit.device.sync import (
+    Barrier,
+    Cluster,
+    decrease_registers,
+    increase_registers,
+    lane_index,
+    thread_index,
+    warp_index,
+)
 from cutekit.device.tiles import (
     GlobalTensor,
+    LayoutFragment,
     MmaFragment,
     RegisterTile,
     RowFragment,
     SharedTile,
+    VectorFragment,
     copy,
+    maximum,
+    minimum,
     transpose_fp8,
     wait_for_copies,
+    where,
 )
 from cutekit.device.tma import Im2colExtents, MapExtents, TmaTensor, wait_for_stores
 
@@ -35,6 +48,7 @@ __all__ = [
     "Constexpr",
     "GlobalTensor",
     "Im2colExtents",
+    "LayoutFragment",
     "Load",
     "MapExtents",
     "MmaFragment",
@@ -46,10 +60,16 @@ __all__ = [
     "SharedTile",
     "TensorMemory",
     "TmaTensor",
+    "VectorFragment",
     "copy",
+    "decrease_registers",
+    "increase_registers",
     "lane_index",
     "loop",
+    "maximum",
+    "minimum",
     "mma",
+    "open_block",
     "select",
     "shared_address",
     "tcgen05_mma",
@@ -62,4 +82,6 @@ __all__ = [
     "warp_index",
     "wgmma",
     "when",
+    "where",
+    "while_loop",
 ]

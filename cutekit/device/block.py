@@ -2,29 +2,28 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from cutlass import cute
 
+from cutekit.device.mma import TMEM_COLUMNS, Accumulators
 from cutekit.device.pipeline import Load, Pipeline
-from cutekit.device.ptx import SharedMemory, shared_address, when
+from cutekit.device.ptx import SharedMemory, Value, architecture, shared_address, when, whole_loops
 from cutekit.device.sync import (
-    WARP,
     Barrier,
     Cluster,
     block_of,
     fence_proxy_async,
-    named_barrier_sync,
     pdl_launch_dependents,
     pdl_wait,
     sync_block,
+    sync_team,
     warp_index,
 )
-from cutekit.device.tiles import SharedTile
-from cutekit.device.tma import TmaTensor
+from cutekit.device.tiles import RegisterTile, SharedTile, copy
+from cutekit.device.tma import TmaTensor, wait_for_stores
 
 __all__ = ["Block", "open_block"]
-
-_NAMED_BARRIERS = 15
 
 
 class Block:
@@ -37,6 +36,7 @@ class Block:
     def __init__(self, warps: int, cluster: Cluster, memory: SharedMemory) -> None:
         self.warps, self.cluster, self.memory = warps, cluster, memory
         self.index, self.grid, self.warp = cute.arch.block_idx(), cute.arch.grid_dim(), warp_index()
+        self._staging: dict[Any, int] = {}
 
     def allocate(self, tile: SharedTile, warps: int | None = None) -> SharedTile:
         """`tile` in memory of its own. With `warps`, each team of that many warps gets a separate one."""
@@ -65,15 +65,42 @@ class Block:
         self.cluster.sync()
         return pipeline
 
+    def store(self, tile: RegisterTile, tensor: TmaTensor, origin: Sequence[Value], reduce: str | None = None) -> None:
+        """Rounds a register tile and stores it by TMA, with its first element at `origin`. All its warps call this.
+
+        Each warp sends its own strips through two shared tiles of the tensor's plan, which must be as tall as a strip.
+        No warp waits for another, and the last stores run on behind the call. `reduce` is that of `TmaTensor.store`.
+        """
+        if not (isinstance(tile, RegisterTile) and isinstance(tensor, TmaTensor)):
+            raise TypeError("block.store takes a RegisterTile and a tensor with a plan. For any other, use copy.")
+        staged, strips = SharedTile.of(tensor.plan), tile.strips()
+        (height, width), shape = staged.shape, strips[0][1].shape
+        if shape[0] % height or shape[1] % width:
+            raise ValueError(
+                f"A warp holds {tile} in strips of {shape}, which the plan's {staged.shape} tile does not divide. "
+                f"Plan the tensor with a SharedTile of {shape[0]} rows, and columns that divide {shape[1]}."
+            )
+        warps = self.warps - self.warps % tile._spread.team
+        if (key := (staged.bytes, staged.alignment, warps)) not in self._staging:
+            self._staging[key] = self.memory.allocate(2 * warps * staged.bytes, staged.alignment, "staging")
+        corners = [(down, right) for down in range(0, shape[0], height) for right in range(0, shape[1], width)]
+        pieces = [(start, strip, corner) for start, strip in strips for corner in corners]
+        for index, ((row, column), strip, (down, right)) in enumerate(pieces):
+            buffer = (index + len(pieces)) % 2  # Every call ends with buffer 1, so the next knows which is free.
+            rounded = strip[down : down + height, right : right + width].to(staged.dtype)
+            shared = staged.at(shared_address(self._staging[key]) + (self.warp * 2 + buffer) * staged.bytes)
+            wait_for_stores(pending=int(index > 0 or buffer == 0))
+            copy(rounded, shared)
+            tensor.store(shared, (origin[0] + row + down, origin[1] + column + right, *origin[2:]), reduce=reduce)
+
     def sync(self, warps: int | None = None) -> None:
         """Waits for every warp, or for this one's team of `warps`. They, TMA and `mma` then see its shared writes."""
         if warps is None or warps == self.warps:
             sync_block()
             return
-        if self._teams(warps) > _NAMED_BARRIERS:
-            raise ValueError(f"Only {_NAMED_BARRIERS} teams can wait apart. Use teams of more than {warps} warps.")
+        self._teams(warps)
         fence_proxy_async()
-        named_barrier_sync(warps * WARP, 1 + self.warp // warps)
+        sync_team(warps)
 
     def _teams(self, warps: int) -> int:
         """Warps left over, such as a producer, belong to no team."""
@@ -87,8 +114,17 @@ def open_block(
     warps: int, cluster: Cluster, memory: SharedMemory, blocks_per_sm: int = 0, pdl: bool = False
 ) -> Iterator[Block]:
     """The start and the end of a kernel, around the code that is traced with its `Block`."""
-    with block_of(warps):
-        if pdl:
-            pdl_wait()
-            pdl_launch_dependents()
-        yield Block(warps, cluster, memory)
+    if pdl:
+        pdl_wait()
+    columns = 1 << (TMEM_COLUMNS // max(1, blocks_per_sm)).bit_length() - 1
+    accumulators = Accumulators(warps, memory, columns) if architecture() == "sm_100a" else None
+    if pdl:  # This comes after the claim of tensor memory, for which the next kernel would otherwise compete.
+        pdl_launch_dependents()
+    block = Block(warps, cluster, memory)
+    with block_of(warps, memory, accumulators):
+        with whole_loops():
+            yield block
+        if block._staging:
+            wait_for_stores()
+        if accumulators:
+            accumulators.close(cluster)

@@ -154,7 +154,7 @@ MISUSES = {
     "shared memory": lambda block, x: shared(block, shape=(512, 256)),
     "no memory yet": lambda block, x: copy(x[0], SharedTile("float16", (16, 16)), warps=1),
     "has 3 modes": lambda block, x: copy(x, sums()),
-    "Cannot index": lambda block, x: x[0, 0],
+    "Cannot index": lambda block, x: x[0, 0, 0, 0],
     "how many warps": lambda block, x: copy(x[0], shared(block)),
     "Convert through": lambda block, x: copy(x[0], shared(block, "float32"), warps=4),
     "Go through": lambda block, x: copy(shared(block), shared(block)),

@@ -12,6 +12,7 @@ from cutekit.device.epilogue._terms import (
     Output,
     Store,
     Strides,
+    Sums,
     Term,
     Terms,
 )
@@ -30,6 +31,7 @@ __all__ = [
     "Store",
     "Strides",
     "Strips",
+    "Sums",
     "Term",
     "Terms",
     "FLOAT32_RANGE",

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from cutlass import Float32, Int32
 
+from cutekit.device.epilogue._terms import Sums
 from cutekit.device.epilogue._writer import Strips, TileWriter
 from cutekit.device.ptx import Registers, Value, select, when
 from cutekit.device.scheduler import TileOrigin
@@ -23,7 +24,7 @@ class DeferredStore:
         self._held = {piece: Registers(words, kind, fill=0) for piece in pieces[at_once:]}
         self._place, self._left = Registers(4, Int32, fill=0), Registers(1, Int32, fill=0)
 
-    def put(self, strips: Strips, place: TileOrigin, sums: Sequence[Sequence[Value]], wanted: Value) -> None:
+    def put(self, strips: Strips, place: TileOrigin, sums: Sequence[Sums], wanted: Value) -> None:
         """Takes a tile, if it is `wanted`, and stores what there is no room for. Nothing may still be held."""
         with when(wanted):
             for strip, column in self._at_once:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from cutlass import Float32
 
-from cutekit.device.epilogue._terms import Output
+from cutekit.device.epilogue._terms import Output, Sums, as_tile
 from cutekit.device.ptx import Registers, Value, load_words, loop, minimum, store_words, when
 from cutekit.device.scheduler import TileOrigin
 from cutekit.device.sync import WARP, lane_index
@@ -44,14 +44,15 @@ class SplitKPartials:
     def _offset(self, row: Value, column: Value) -> Value:
         return (((column >> 3) * self.tile[0] + row) * _BAND + (column & _BAND - 1)) * 4
 
-    def write(self, space: str, address: Value, row: Value, sums: Sequence[Value], first_column: Value = 0) -> None:
+    def write(self, space: str, address: Value, row: Value, sums: Sums, first_column: Value = 0) -> None:
         """Saves a warp's sums for the strip that begins at `row` of the tile at `address`."""
-        lane_row, lane_column = self.fragment.lane_origin(lane_index())
+        tile = as_tile(sums, self.fragment)
+        (lane_row, lane_column), values = tile.origin(), tile.values
         start = address + self._offset(row + lane_row, first_column + lane_column)
-        run = _RUN if self.fragment.offset(_RUN - 1) == (0, _RUN - 1) else 2
-        for i in range(0, len(sums), run):
-            words = [sums[j ^ self.crossed] for j in range(i, i + run)]
-            store_words(space, start + self._offset(*self.fragment.offset(i)), words)
+        run = _RUN if tile.offsets[_RUN - 1] == (0, _RUN - 1) else 2
+        for i in range(0, len(values), run):
+            words = [values[j ^ self.crossed] for j in range(i, i + run)]
+            store_words(space, start + self._offset(*tile.offsets[i]), words)
 
     def reduce(
         self,

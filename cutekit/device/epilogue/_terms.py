@@ -22,11 +22,18 @@ from cutekit.device.ptx import (
     when,
     widen,
 )
+from cutekit.device.tiles import Fragment, RegisterTile
 
 T = TypeVar("T")
 Batch = tuple[Value, Value]
 Store = Literal["tma", "columns", "rows", "scatter"]
 FLOAT32_RANGE = 2.0**-126, 2.0**127  # Magnitudes in this range keep float32's full precision.
+Sums = RegisterTile | Sequence[Value]  # A warp's strip of accumulators, or each lane's values of it.
+
+
+def as_tile(sums: Sums, fragment: Fragment) -> RegisterTile:
+    """A strip of accumulators as a tile of one warp."""
+    return sums if isinstance(sums, RegisterTile) else RegisterTile.of(sums, fragment)
 
 
 class Strides(NamedTuple):

@@ -1,12 +1,12 @@
 """Takes accumulators through the epilogue to global memory. Each warp works alone, so none waits for another."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from cutlass import Int32, Int64
 
-from cutekit.device.epilogue._terms import Batch, Output
+from cutekit.device.epilogue._terms import Batch, Output, Sums, as_tile
 from cutekit.device.ptx import (
     Registers,
     SharedMemory,
@@ -19,7 +19,7 @@ from cutekit.device.ptx import (
     widen,
 )
 from cutekit.device.sync import WARP, lane_index, shuffle, sync_warp
-from cutekit.device.tiles import Fragment, SharedTile
+from cutekit.device.tiles import Fragment, RegisterTile, SharedTile
 from cutekit.device.tma import TmaTensor, wait_for_stores
 
 
@@ -58,8 +58,8 @@ class TileWriter:
     def prepare(self, rows: Sequence[Value], column: Value, width: int, batch: Batch) -> "Strips":
         """Starts on the strips that begin at `rows`. Call it before the MMAs, which then hide its loads."""
         lane = lane_index()
-        lane_row, _ = self.fragment.lane_origin(lane)
-        downs = sorted({self.fragment.offset(i)[0] for i in range(4)})
+        by_row = RegisterTile("float32", (self.fragment.rows, 1), fragment=self.fragment)
+        lane_row, downs = by_row.origin()[0], [down for down, _ in by_row.offsets]
         early: dict[tuple[int, Any], Value] = {}
         for which, term in enumerate(self.output.epilogue.terms):
             if term is None or term.by_row and term.by_column:
@@ -119,49 +119,60 @@ class Strips:
     batch: Batch
     _early: dict[tuple[int, Any], Value]
 
-    def store(self, strip: int, sums: Sequence[Value]) -> None:
-        """Finishes and stores a strip's sums, in whole staging tiles."""
-        writer = self.writer
+    def store(self, strip: int, sums: Sums) -> None:
+        """Finishes and stores a strip's accumulators, in whole staging tiles."""
+        writer, tile = self.writer, as_tile(sums, self.writer.fragment)
         if writer.staging is None:
-            for index, total in enumerate(sums):
-                writer.output.store(self._results(strip, index, [total])[0], *self._element(strip, index), self.batch)
+            width = max(2, writer.fragment.shape[1])
+            for column in range(0, tile.shape[1], width):
+                results = self.finish(strip, tile[:, column : column + width], column)
+                for result, place in zip(results.values, self._elements(strip, results, column), strict=True):
+                    writer.output.store(result, *place, self.batch)
             return
-        for column in range(0, len(sums) * WARP // writer.fragment.rows, writer.staging.tile.shape[1]):
-            writer.store(self.piece(strip, sums, column), self.rows[strip], self.column + column, self.batch)
+        for column in range(0, tile.shape[1], writer.staging.tile.shape[1]):
+            writer.store(self.piece(strip, tile, column), self.rows[strip], self.column + column, self.batch)
 
-    def piece(self, strip: int, sums: Sequence[Value], column: int) -> list[Value]:
-        """Of a strip's sums, one staging tile from `column` on, finished and packed."""
+    def piece(self, strip: int, sums: Sums, column: int) -> list[Value]:
+        """Of a strip's accumulators, one staging tile from `column` on, finished and packed."""
         assert self.writer.staging is not None
-        tile = self.writer.staging.tile
-        first, stop = (x * self.writer.fragment.rows // WARP for x in (column, column + tile.shape[1]))
-        return pack(self._results(strip, first, sums[first:stop]), tile.dtype)
+        staged = self.writer.staging.tile
+        part = as_tile(sums, self.writer.fragment)[:, column : column + staged.shape[1]]
+        return pack(self.finish(strip, part, column).values, staged.dtype)
 
-    def _element(self, strip: int, index: int) -> tuple[Value, Value]:
-        lane_row, lane_column = self.writer.fragment.lane_origin(lane_index())
-        down, across = self.writer.fragment.offset(index)
-        return self.rows[strip] + lane_row + down, self.column + lane_column + across
+    def finish(self, strip: int, sums: RegisterTile, column: int = 0) -> RegisterTile:
+        """The epilogue's float32 results for the part of a strip's accumulators that begins at `column`."""
+        output = self.writer.output
+        terms = [term and self._term(which, strip, sums, column) for which, term in enumerate(output.epilogue.terms)]
+
+        def finish(total: Value, *present: Value) -> Value:
+            values = iter(present)
+            return output.finish(total, [term and next(values) for term in terms])
+
+        return sums.map(finish, *filter(None, terms))
 
     def _results(self, strip: int, first: int, sums: Sequence[Value]) -> list[Value]:
-        output, indices = self.writer.output, range(first, first + len(sums))
-        terms = [self._term(which, strip, indices) for which in range(len(output.epilogue.terms))]
-        return [output.finish(total, values) for total, *values in zip(sums, *terms, strict=True)]
+        """`finish` on a lane's values, from its value `first` on."""
+        fragment = self.writer.fragment
+        return self.finish(strip, as_tile(sums, fragment), fragment.offset(first)[1]).values
 
-    def _term(self, which: int, strip: int, indices: range) -> list[Value | None]:
-        """A term's value at each of a lane's elements."""
-        output, fragment = self.writer.output, self.writer.fragment
+    def _elements(self, strip: int, tile: RegisterTile, column: int) -> Iterator[tuple[Value, Value]]:
+        """Where in the output each of a lane's values of the tile belongs."""
+        lane_row, lane_column = tile.origin()
+        for down, across in tile.offsets:
+            yield self.rows[strip] + lane_row + down, self.column + lane_column + (column + across)
+
+    def _term(self, which: int, strip: int, sums: RegisterTile, column: int) -> RegisterTile:
+        """A term beside those accumulators: a whole tile, or a row, a column or one element, which broadcast."""
+        output = self.writer.output
         term = output.epilogue.terms[which]
-        if term is None:
-            return [None] * len(indices)
+        assert term is not None
+        tile = sums.like(shape=(sums.shape[0] if term.by_row else 1, sums.shape[1] if term.by_column else 1))
         if term.by_row and term.by_column:
-            loaded = [output.read(which, *self._element(strip, index), self.batch) for index in indices]
-            return [widen(bits, term.dtype) for bits in loaded]
-        offsets = [fragment.offset(index) for index in indices]
-        if not term.by_column:
-            keys = [(strip, down) if term.by_row else 0 for down, _ in offsets]
-            held = {key: widen(self._early[which, key], term.dtype) for key in dict.fromkeys(keys)}
-            return [held[key] for key in keys]
-        _, lane_column = fragment.lane_origin(lane_index())
-        columns = dict.fromkeys(across for _, across in offsets)
-        held = {x: widen(self._early[which, x], term.dtype) for x in dict.fromkeys(c - c % WARP for c in columns)}
-        shuffled = {c: shuffle(held[c - c % WARP], lane_column + c % WARP) for c in columns}
-        return [shuffled[across] for _, across in offsets]
+            loaded = [output.read(which, *place, self.batch) for place in self._elements(strip, tile, column)]
+        elif not term.by_column:
+            loaded = [self._early[which, (strip, down) if term.by_row else 0] for down, _ in tile.offsets]
+        else:
+            columns, (_, lane_column) = [column + across for _, across in tile.offsets], tile.origin()
+            held = {x: widen(self._early[which, x], term.dtype) for x in dict.fromkeys(c - c % WARP for c in columns)}
+            return tile.with_values([shuffle(held[c - c % WARP], lane_column + c % WARP) for c in columns])
+        return tile.with_values([widen(bits, term.dtype) for bits in loaded])

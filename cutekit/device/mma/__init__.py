@@ -1,5 +1,6 @@
 """The tensor cores: `mma` on tiles, and beneath it Hopper's wgmma and Blackwell's tcgen05 with its tensor memory."""
 
+from cutekit.device.mma._accumulators import Accumulators
 from cutekit.device.mma._tcgen05 import (
     Accumulator,
     check_mma_shape,
@@ -15,6 +16,7 @@ from cutekit.device.mma._wgmma import WGMMA_ROWS, wait_for_wgmma, wgmma
 
 __all__ = [
     "Accumulator",
+    "Accumulators",
     "TMEM_COLUMNS",
     "TensorMemory",
     "WGMMA_ROWS",

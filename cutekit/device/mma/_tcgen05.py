@@ -1,5 +1,6 @@
 """Blackwell's MMA, which one warp starts and which sums into tensor memory. A whole warp makes each call."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cutlass import Boolean, Float32, Int16, Int32
@@ -46,18 +47,29 @@ class Accumulator:
             returns=[Float32] * count,
         )
 
+    def write(self, fragment: Fragment, row: Value, column: Value, values: Sequence[Value]) -> None:
+        """Starts the reverse of `read`. It has finished after `tcgen05.wait::st`."""
+        (name, columns), width = _LOAD_SHAPES[fragment], len(values) * WARP // fragment.rows
+        address = Int32(self.address + (row * (_LANES // self.shape[0]) << 16) + column)
+        text = f"tcgen05.st.sync.aligned.{name}.x{width // columns}.b32 [$0], {operands(1, len(values))};"
+        ptx(text, address, *values)
 
-def tcgen05_mma(sums: Accumulator, a: SharedTile, b: SharedTile, cluster: Cluster, accumulate: Value = True) -> None:
+
+def tcgen05_mma(
+    sums: Accumulator, a: SharedTile, b: SharedTile, cluster: Cluster, accumulate: Value = True, row: int | None = None
+) -> None:
     """Starts `sums += a @ b.T`, or `=` without `accumulate`. A `Pipeline` tells other warps when it has finished.
 
     `a` is (M, K) and `b` is (N, K). In a pair the leader calls this for both CTAs, which have their tiles at the same
-    addresses: each has its own `a` and `sums`, and half the rows of `b`.
+    addresses: each has its own `a` and `sums`, and half the rows of `b`. With `row`, `a` may be taller, and is read
+    from that row on.
     """
-    fields = instruction_descriptor(sums.shape, a, b, cluster.group)
+    used = a if row is None else SharedTile(a.dtype, (sums.shape[0], a.shape[1]), a.major)
+    fields = instruction_descriptor(sums.shape, used, b, cluster.group)
     text = f"tcgen05.mma.cta_group::{cluster.group}.kind::{_FORMATS[a.dtype][0]} [$0], $1, $2, $3, $4;"
     with elect_one():
         for k in range(0, a.shape[1], _K_BYTES // a.element_bytes):
-            tiles = descriptor(a, 0, k, version=1), descriptor(b, 0, k, version=1)
+            tiles = descriptor(a, row or 0, k, version=1), descriptor(b, 0, k, version=1)
             ptx(text, Int32(sums.address), *tiles, Int32(fields), Boolean(True if k else accumulate))
 
 

@@ -6,7 +6,16 @@ from cutlass import Int32
 
 from cutekit.device.mma._tcgen05 import fence_after_sync, fence_before_sync
 from cutekit.device.ptx import SharedMemory, Value, load_words, ptx, shared_address
-from cutekit.device.sync import WARP, Cluster, elect_one, map_to_cta, named_barrier_sync, sync_warp, wait_for_phase
+from cutekit.device.sync import (
+    WARP,
+    Cluster,
+    current_block,
+    elect_one,
+    map_to_cta,
+    named_barrier_sync,
+    sync_warp,
+    wait_for_phase,
+)
 
 TMEM_COLUMNS = 512
 _SM_SHARED_BYTES = 228 * 1024
@@ -30,6 +39,8 @@ class TensorMemory:
         cls, memory: SharedMemory, columns: int, readers: int, cluster: Cluster, named_barrier: int
     ) -> "TensorMemory":
         """Rounds `columns` up as the hardware requires. `named_barrier` is one of 1 to 15 that nothing else uses."""
+        if current_block().uses_tensor_memory:
+            current_block().accumulators.leave_to_kernel()
         if not 0 < columns <= TMEM_COLUMNS:
             raise ValueError(
                 f"This kernel needs {columns} columns of tensor memory, and an SM has {TMEM_COLUMNS}. "

@@ -1,6 +1,7 @@
 """Inline PTX, run-time control flow, registers, and one thread's loads, stores and arithmetic."""
 
 from cutekit.device.ptx import pairs
+from cutekit.device.ptx._atomics import atomic_type, check_reduction, reduce_words
 from cutekit.device.ptx._floats import exp2, fabs, fma, fmax, log2, reciprocal, warp_reduce
 from cutekit.device.ptx._memory import (
     ELEMENT_BYTES,
@@ -18,6 +19,7 @@ from cutekit.device.ptx._memory import (
     store_words,
     widen,
 )
+from cutekit.device.ptx._rebinding import Tracked, whole_loops
 from cutekit.device.ptx._trace import (
     Registers,
     Value,
@@ -41,8 +43,11 @@ __all__ = [
     "SHARED_BYTES",
     "SharedMemory",
     "TYPE_BYTES",
+    "Tracked",
     "Value",
     "architecture",
+    "atomic_type",
+    "check_reduction",
     "divide",
     "exp2",
     "fma",
@@ -59,6 +64,7 @@ __all__ = [
     "pack",
     "ptx",
     "reciprocal",
+    "reduce_words",
     "select",
     "shared_address",
     "store_bits",
@@ -66,6 +72,7 @@ __all__ = [
     "warp_reduce",
     "when",
     "while_loop",
+    "whole_loops",
     "widen",
     "pairs",
 ]

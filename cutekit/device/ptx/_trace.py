@@ -11,6 +11,8 @@ from cutlass import Boolean, Float32, Int32, Uint32, cute
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import llvm, scf
 
+from cutekit.device.ptx._rebinding import watch_names
+
 Value = Any  # a DSL scalar, or a Python number that stands for a constant one
 
 _CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "f32": "f", "f64": "d"}
@@ -51,8 +53,8 @@ def _ir_value(value: Value) -> ir.Value:
 
 @contextlib.contextmanager
 def when(condition: Value) -> Iterator[None]:
-    """`with when(x < n):` is a run-time `if`. Values leave the block only through `Registers` or memory."""
-    with ir.InsertionPoint(scf.IfOp(Boolean(condition).ir_value()).then_block):
+    """`with when(x < n):` is a run-time `if`. Values leave the block in tiles, `Registers` or memory."""
+    with ir.InsertionPoint(scf.IfOp(Boolean(condition).ir_value()).then_block), watch_names("when"):
         yield
         scf.yield_([])
 
@@ -61,7 +63,7 @@ def loop(start: Value, stop: Value, step: Value = 1) -> Iterator[Value]:
     """`for i in loop(0, n):` is a run-time loop that is never unrolled. Its body is traced once, to the end."""
     region = scf.ForOp(*(Int32(bound).ir_value() for bound in (start, stop, step)))
     region.attributes["loop_annotation"] = cutlass.cutlass_dsl.LoopUnroll(count=1)
-    with ir.InsertionPoint(region.body):
+    with ir.InsertionPoint(region.body), watch_names("loop"):
         yield Int32(region.induction_variable)
         scf.yield_([])
 
@@ -72,7 +74,7 @@ def while_loop(condition: Callable[[], Value]) -> Iterator[None]:
     region = scf.WhileOp([], [])
     with ir.InsertionPoint(region.before.blocks.append()):
         scf.condition(Boolean(condition()).ir_value(), [])
-    with ir.InsertionPoint(region.after.blocks.append()):
+    with ir.InsertionPoint(region.after.blocks.append()), watch_names("while_loop", condition):
         yield
         scf.yield_([])
 
@@ -105,13 +107,14 @@ def divide(dividend: Value, divisor: Value) -> tuple[Value, Value]:
 class Registers:
     """A thread's own variables, which keep what is assigned to them inside loops and branches.
 
+    Each is `fill` at first, or with `fill=None` undefined, for registers that an instruction overwrites.
     Indices are Python integers, since a run-time index would move the array to local memory.
     """
 
     kind: type
     _cells: tuple[ir.Value, ...]
 
-    def __init__(self, count: int, kind: type = Float32, fill: Value | None = None) -> None:
+    def __init__(self, count: int, kind: type = Float32, fill: Value | None = 0) -> None:
         base, element = cute.make_rmem_tensor(count, kind).iterator.llvm_ptr, kind.mlir_type  # type: ignore[attr-defined]
         cells = tuple(llvm.getelementptr(base.type, base, [], [i], element, "None") for i in range(count))
         object.__setattr__(self, "kind", kind)
@@ -133,8 +136,12 @@ class Registers:
 
     def part(self, start: int, stop: int) -> "Registers":
         """A run of these same registers."""
+        return self.pick(range(len(self))[start:stop])
+
+    def pick(self, indices: Sequence[int]) -> "Registers":
+        """Some of these same registers."""
         part = copy.copy(self)
-        object.__setattr__(part, "_cells", self._cells[start:stop])
+        object.__setattr__(part, "_cells", tuple(self._cells[index] for index in indices))
         return part
 
     def assign(self, values: Sequence[Value]) -> None:

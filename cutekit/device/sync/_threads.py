@@ -4,33 +4,67 @@ import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 from cutlass import Float32, Int32, cute
 
-from cutekit.device.ptx import Value, ptx
+from cutekit.device.ptx import SharedMemory, Value, ptx
 
 WARP = 32
 WARPGROUP = 128
 MAX_WARPS = 32  # in a CTA
 MAX_CLUSTER = 8  # CTAs in a cluster that every GPU can launch
+_NAMED_BARRIERS = 15
 
-_block_warps = ContextVar("block_warps", default=MAX_WARPS)
+
+@dataclass(frozen=True)
+class TracedBlock:
+    """What building blocks may ask about the kernel that is being traced. Only `open_block` knows all of it."""
+
+    warps: int = MAX_WARPS
+    memory: SharedMemory | None = None
+    accumulators: Any = None  # where `mma` keeps them in tensor memory, on Blackwell
+
+    @property
+    def uses_tensor_memory(self) -> bool:
+        """Whether `mma` may use tcgen05."""
+        return self.accumulators is not None
+
+
+_block = ContextVar("block", default=TracedBlock())  # noqa: B039  # It is frozen.
 
 
 @contextlib.contextmanager
-def block_of(warps: int) -> Iterator[None]:
-    """Tells `check_team` how many warps the kernel that is being traced has."""
-    token = _block_warps.set(warps)
+def block_of(warps: int, memory: SharedMemory | None = None, accumulators: Any = None) -> Iterator[None]:
+    """Sets what `current_block` returns."""
+    token = _block.set(TracedBlock(warps, memory, accumulators))
     try:
         yield
     finally:
-        _block_warps.reset(token)
+        _block.reset(token)
+
+
+def current_block() -> TracedBlock:
+    """The block of the kernel that is being traced."""
+    return _block.get()
 
 
 def check_team(warps: int) -> None:
     """Refuses work for more warps than the block has, part of which would never be done."""
-    if warps > _block_warps.get():
-        raise ValueError(f"A team of {warps} warps is more than this block's {_block_warps.get()}. Use fewer in it.")
+    if warps > _block.get().warps:
+        raise ValueError(f"A team of {warps} warps is more than this block's {_block.get().warps}. Use fewer in it.")
+
+
+def sync_team(warps: int) -> None:
+    """Waits for this warp's team of `warps`, on barrier 0 if that is the block, and else on 1 plus the team's index."""
+    if warps == _block.get().warps:
+        ptx("bar.sync 0;")
+    elif warps == 1:
+        sync_warp()
+    elif _block.get().warps // warps > _NAMED_BARRIERS:
+        raise ValueError(f"Only {_NAMED_BARRIERS} teams can wait apart. Use teams of more than {warps} warps.")
+    else:
+        named_barrier_sync(warps * WARP, 1 + warp_index() // warps)
 
 
 def thread_index() -> Value:

@@ -1,37 +1,50 @@
 """Copies that threads make between global memory, shared tiles and register tiles."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from cutlass import Boolean, Int32
 
-from cutekit.device.ptx import Value, load_words, ptx, store_words
+from cutekit.device.ptx import Value, check_reduction, load_words, ptx, store_words
 from cutekit.device.sync import WARP, check_team, sync_warp, thread_index
 from cutekit.device.tiles._fragment_io import load_blocks, store_blocks
 from cutekit.device.tiles._global import GlobalTensor
 from cutekit.device.tiles._registers import RegisterTile
 from cutekit.device.tiles._shared import SharedTile
+from cutekit.device.tiles._vector_io import load_runs, store_runs
 
 Tile = GlobalTensor | SharedTile | RegisterTile
 
 _LOADS_IN_FLIGHT = 32
 
 
-def copy(source: Tile, target: Tile, at: Sequence[Value] = (0, 0), warps: int | None = None) -> None:
+def copy(source: Tile, target: Tile, at: Any = (0, 0), warps: int | None = None, *, reduce: str | None = None) -> None:
     """Copies a tile. `at` says which part of the larger side it is, counting in tiles of the smaller side's shape.
 
     Past the edge of a global matrix, loads give zeros and stores are dropped. A register tile on either side
     converts the type, and its own warps do the work. Between global and shared memory a team of `warps` warps does
     it, and a load is complete only after `wait_for_copies`. Other warps see shared writes after `block.sync()`.
+
+    A register tile also goes to and from a vector, and `at` may then be one index. With `reduce`, which is "add",
+    "max" or "min", each of its elements is combined atomically with the one in memory.
     """
+    if isinstance(source, GlobalTensor) and len(source.shape) < 2 and isinstance(target, RegisterTile):
+        source, at = _with_vector(source, target, at, False)
+    if isinstance(target, GlobalTensor) and len(target.shape) < 2 and isinstance(source, RegisterTile):
+        target, at = _with_vector(target, source, at, True)
     for side in (source, target):
         check_operand(side, Tile, "copy")
     if not (isinstance(at, tuple | list) and len(at) == 2 and all(isinstance(i, int | Int32) for i in at)):
         raise TypeError(f"at is {at!r}. Pass the tile's row and column index, as two integers or Int32.")
+    if reduce is not None:
+        if not isinstance(source, RegisterTile) or isinstance(target, RegisterTile):
+            raise TypeError("reduce takes a register tile to global or shared memory. Between tiles, use += instead.")
+        check_reduction(reduce, target.dtype)
     if isinstance(source, RegisterTile) or isinstance(target, RegisterTile):
         if warps is not None:
             raise ValueError("A register tile is copied by the warps that hold it. Leave warps unset.")
-        _copy_registers(source, target, at)
+        _copy_registers(source, target, at, reduce)
     elif isinstance(source, GlobalTensor) and isinstance(target, SharedTile):
         _load(*_pieces(source, target, at, warps))
     elif isinstance(source, SharedTile) and isinstance(target, GlobalTensor):
@@ -57,23 +70,40 @@ def check_operand(x: Any, kinds: Any, operation: str) -> None:
         raise ValueError(f"This {x.shape} shared tile has no memory yet. Get it from block.allocate(tile).")
 
 
-def _copy_registers(source: Any, target: Any, at: Sequence[Value]) -> None:
+def _with_vector(vector: GlobalTensor, tile: Any, at: Any, is_target: bool) -> tuple[GlobalTensor, Any]:
+    """A vector is a column if the tile is one, and otherwise a row, which a load repeats in each of the tile's."""
+    axis = int(tile.shape[1] > 1 or tile.shape[0] == 1)
+    if is_target and (tile.shape[1 - axis] > 1 or not vector.shape and tile.shape != (1, 1)):
+        raise ValueError(f"{tile} does not fit in a tensor of {len(vector.shape)} modes. Reduce it, or pass a matrix.")
+    return vector._as_matrix(axis), at if isinstance(at, tuple | list) else (0, at) if axis else (at, 0)
+
+
+def _copy_registers(source: Any, target: Any, at: Sequence[Value], reduce: str | None) -> None:
     if isinstance(source, RegisterTile) and isinstance(target, RegisterTile):
-        target._check_matches(source)
         if any(not isinstance(index, int) or index for index in at):
-            raise ValueError("A copy between register tiles takes the whole of both. Leave at unset.")
-        target._write(source.to(target.dtype)._read(target._steps, target.major))
-    elif isinstance(source, RegisterTile):
-        pairs = source.to(target.dtype)._read(source._steps, source.major)
-        if isinstance(target, SharedTile):
-            sync_warp()
-        store_blocks(*_part(target, source, at), source._steps, source.major, pairs)
-        if isinstance(target, SharedTile):
-            sync_warp()
+            raise ValueError("A copy between register tiles takes the whole of both. Leave at unset, and slice them.")
+        target.assign(source)
+        return
+    memory, tile = (target, source) if isinstance(source, RegisterTile) else (source, target)
+    if memory.dtype == "bool":  # It is a byte in memory, and a predicate in registers.
+        memory, source = dataclasses.replace(memory, dtype="uint8"), source.to("bool") if source is tile else source
+    memory, origin = _part(memory, tile, at)
+    if isinstance(target, RegisterTile):
+        if tile._has_blocks:
+            held = load_blocks(memory, origin, tile._steps, tile.major)
+        else:
+            held = load_runs(memory, origin, tile._spread)
+        target.assign(tile._like(memory.dtype)._hold(held))
+        return
+    held = source.to(memory.dtype)._pairs()
+    if isinstance(target, SharedTile):
+        sync_warp()
+    if tile._has_blocks and not reduce:
+        store_blocks(memory, origin, tile._steps, tile.major, held)
     else:
-        loaded = target._like(source.dtype)
-        loaded._write(load_blocks(*_part(source, target, at), target._steps, target.major))
-        _copy_registers(loaded, target, (0, 0))
+        store_runs(memory, origin, tile._spread, held, reduce)
+    if isinstance(target, SharedTile):
+        sync_warp()
 
 
 def _part(memory: SharedTile | GlobalTensor, tile: RegisterTile, at: Sequence[Value]) -> tuple[Any, Sequence[Value]]:

@@ -7,8 +7,9 @@ from cutlass import Int32
 from cutekit.device.ptx import Value, load_words, operands, pairs, ptx, store_words
 from cutekit.device.ptx.pairs import Pair
 from cutekit.device.sync import lane_index
+from cutekit.device.tiles._fragment import MmaFragment, matrix_rows
 from cutekit.device.tiles._global import GlobalTensor
-from cutekit.device.tiles._registers import Step
+from cutekit.device.tiles._layout import Step, evaluate
 from cutekit.device.tiles._shared import SharedTile
 
 Memory = SharedTile | GlobalTensor
@@ -23,7 +24,7 @@ def load_blocks(source: Memory, origin: Sequence[Value], steps: Sequence[Step], 
         return [[word] for word in words]
     if isinstance(source, GlobalTensor):
         steps = [(0 if source._repeats(0) else down, 0 if source._repeats(1) else right) for down, right in steps]
-    space, kind, loaded = _space(source), pairs.register_kind(source.dtype), {}
+    space, kind, loaded = space_of(source), pairs.register_kind(source.dtype), {}
     for step in dict.fromkeys(steps):
         count, bits, places = _accesses(source, origin, step, major)
         values = [x for address, inside in places for x in load_words(space, address, count, kind, inside, bits)]
@@ -44,7 +45,7 @@ def store_blocks(
         _, bits, places = _accesses(target, origin, step, major)
         parts = [pair] if len(places) == 1 else [[element] for element in pairs.split(pair, target.dtype)]
         for (address, inside), part in zip(places, parts, strict=True):
-            store_words(_space(target), address, part, inside, bits)
+            store_words(space_of(target), address, part, inside, bits)
 
 
 def load_element(source: GlobalTensor, origin: Sequence[Value], step: Step = (0, 0)) -> Value:
@@ -59,23 +60,25 @@ def store_element(target: GlobalTensor, place: Sequence[Value], value: Value) ->
     store_words("global", target._locate(place, (0, 0))[0], word, bits=8 * target.element_bytes)
 
 
-def _space(memory: Memory) -> str:
+def space_of(memory: Memory) -> str:
+    """The state space, as PTX names it."""
     return "shared" if isinstance(memory, SharedTile) else "global"
+
+
+def locate(memory: Memory, origin: Sequence[Value], step: Step) -> tuple[Value, Value]:
+    """The address of element `origin + step`, and whether it may be accessed."""
+    return (memory.address_near(origin, step), True) if isinstance(memory, SharedTile) else memory._locate(origin, step)
 
 
 def _accesses(
     memory: Memory, origin: Sequence[Value], step: Step, major: int
 ) -> tuple[int, int, list[tuple[Value, Value]]]:
     """One access for a pair or one for each element: its registers, their bits, and each address with its guard."""
-    lane, size = lane_index(), memory.element_bytes
-    across, along = lane >> 2, (lane & 3) * 2
+    size, (across, along) = memory.element_bytes, MmaFragment().lane_origin(lane_index())
     first = (origin[0] + across, origin[1] + along) if major == 1 else (origin[0] + along, origin[1] + across)
     together = memory.major == major and memory.alignment >= 2 * size
     steps = [step] if together else [step, (step[0] + 1 - major, step[1] + major)]
-    places = [
-        (memory.address_near(first, s), True) if isinstance(memory, SharedTile) else memory._locate(first, s)
-        for s in steps
-    ]
+    places = [locate(memory, first, s) for s in steps]
     count = pairs.pair_registers(memory.dtype) if together else 1
     return count, 8 * size * (2 if together else 1) // count, places
 
@@ -89,10 +92,8 @@ def _matrix_accesses(
         # Lane l gives the address of a row of block l / 8, which is simple when four blocks form a parallelogram.
         is_regular = len(rest) >= 4 and all(rest[0][i] + rest[3][i] == rest[1][i] + rest[2][i] for i in (0, 1))
         count = 4 if is_regular else min(len(rest), 2)
-        first = list(origin)
-        first[1 - tile.major] += lane & 7
-        for bit in range(count // 2):
-            first = [first[i] + (lane >> 3 + bit & 1) * (rest[1 + bit][i] - rest[0][i]) for i in (0, 1)]
+        down, right = evaluate(matrix_rows(tile.major, rest[:count]), lane, wraps=True)
+        first = origin[0] + down, origin[1] + right
         form = f"sync.aligned.m8n8.x{count}{'.trans' * (major != tile.major)}.shared.b16"
         yield count, form, tile.address_near(first, rest[0])
         rest = rest[count:]

@@ -5,16 +5,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from cutlass import Int32, cute
+
 from cutekit import layouts, tma
-from cutekit.device.ptx import ELEMENT_BYTES, Value
+from cutekit.device.ptx import TYPE_BYTES, Value
+from cutekit.device.tiles._types import DSL_TYPES, name_of
 
 _SPANS = (128, 64, 32)
 
 
 def check_tile(dtype: str, shape: tuple[int, int], major: int) -> None:
     """Refuses what no kind of tile can be."""
-    if dtype not in ELEMENT_BYTES:
-        raise TypeError(f"A tile cannot hold {dtype!r}. Use one of the names {', '.join(map(repr, ELEMENT_BYTES))}.")
+    if dtype not in TYPE_BYTES:
+        raise TypeError(f"A tile cannot hold {dtype!r}. Use one of the names {', '.join(map(repr, TYPE_BYTES))}.")
     if not (isinstance(shape, tuple) and len(shape) == 2 and all(isinstance(n, int) and n > 0 for n in shape)):
         raise ValueError(f"A tile's shape cannot be {shape!r}. Pass a tuple of two positive Python integers.")
     if major not in (0, 1):
@@ -61,7 +64,7 @@ class SharedTile:
     @property
     def element_bytes(self) -> int:
         """Bytes in one element."""
-        return ELEMENT_BYTES[self.dtype]
+        return TYPE_BYTES[self.dtype]
 
     @property
     def bytes(self) -> int:
@@ -109,6 +112,29 @@ class SharedTile:
     def gather_plan(self, multicast: int = 1) -> Any:
         """The plan between this tile and any rows of a row-major matrix. It needs Blackwell."""
         return tma.plan_gather(tma.DynamicLayout((None, None), (None, 1)), self.layout, self.dtype, multicast)
+
+    def to_dsl(self) -> Any:
+        """The same memory as a `cute.Tensor`, with the swizzle in its pointer, as `cute.copy` and MMAs take it."""
+        if self.address is None:
+            raise ValueError(f"This {self.shape} shared tile has no memory yet. Get it from block.allocate(tile).")
+        kind, layout = DSL_TYPES[self.dtype], layouts.to_dsl(self.layout)
+        pointer = cute.make_ptr(kind, self.address, cute.AddressSpace.smem, assumed_align=self.alignment)
+        return cute.make_tensor(cute.recast_ptr(pointer, layout.inner, kind), layout.outer)
+
+    @classmethod
+    def from_dsl(cls, tensor: Any) -> "SharedTile":
+        """The same memory as a `cute.Tensor` of two modes, which must be laid out as one of these tiles is."""
+        if not isinstance(tensor, cute.Tensor) or tensor.memspace != cute.AddressSpace.smem or cute.rank(tensor) != 2:
+            raise TypeError(f"{tensor} is no matrix in shared memory. Slice out one stage, as in sA[None, None, 0].")
+        dtype, shape = name_of(tensor.element_type), (cute.size(tensor, [0]), cute.size(tensor, [1]))
+        given = layouts.from_dsl(tensor)
+        offsets = layouts.to_numpy(given)
+        tile = cls(dtype, shape, int(offsets[0, 1] == 1))
+        if (layouts.to_numpy(tile.layout) != offsets).any():
+            raise ValueError(f"{given} is not a SharedTile's layout. Make the tensor with {tile.layout}.")
+        if tensor.iterator.alignment < tile.alignment:
+            raise ValueError(f"The swizzle of {given} repeats every {tile.alignment} bytes. Align the tensor to that.")
+        return tile.at(Int32(tensor.iterator.toint()))
 
     def at(self, address: Value, slot: Value = 0) -> "SharedTile":
         """The same tile at a shared-memory address."""

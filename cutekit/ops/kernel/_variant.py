@@ -1,10 +1,12 @@
 """A kernel's function, traced and launched for one combination of argument kinds."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from cutlass import Int32, Int64, const_expr, cute
+from cutlass.base_dsl.common import DSLRuntimeError
 
 from cutekit.device.block import open_block
 from cutekit.device.ptx import SharedMemory
@@ -109,3 +111,17 @@ def _parameter(kind: Any, value: Any, mapped: TmaTensor | None) -> Any:
         assert kind.type is not None
         return kind.type.bind(*value)
     return kind.value if isinstance(kind, Constant) else value
+
+
+@contextlib.contextmanager
+def explaining_escapes() -> Iterator[None]:
+    """The DSL's advice for a number that leaves its loop holds for its own loops, and not for `loop` and `when`."""
+    try:
+        yield
+    except DSLRuntimeError as error:
+        if "does not dominate" not in str(error):
+            raise
+        raise ValueError(
+            "A number that was made inside a `loop` or `when` is used outside it, where it does not exist. "
+            "Make `state = Registers(1, kind)` before, assign to `state[0]` inside, and read that afterwards."
+        ) from error
