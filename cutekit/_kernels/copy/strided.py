@@ -120,7 +120,7 @@ class StridedCopy:
         if self.itemsize < 4:
             text = "shf.r.wrap.b32 $0, $1, $2, $3;"
             words = [ptx(text, *words[i : i + 2], 8 * offset, returns=[Int32])[0] for i in range(4)]
-        data = Registers(4, Int32)
+        data = Registers(4, Int32, fill=None)
         data.assign(words[:4])
         with when(~is_loaded):
             data.assign(self._pack(self._load_elements(chunk, self.itemsize)))

@@ -142,13 +142,14 @@ class Strips:
     def finish(self, strip: int, sums: RegisterTile, column: int = 0) -> RegisterTile:
         """The epilogue's float32 results for the part of a strip's accumulators that begins at `column`."""
         output = self.writer.output
-        terms = [term and self._term(which, strip, sums, column) for which, term in enumerate(output.epilogue.terms)]
+        terms = output.epilogue.terms
+        tiles = [self._term(which, strip, sums, column) for which, term in enumerate(terms) if term]
 
         def finish(total: Value, *present: Value) -> Value:
             values = iter(present)
             return output.finish(total, [term and next(values) for term in terms])
 
-        return sums.map(finish, *filter(None, terms))
+        return sums.map(finish, *tiles)
 
     def _results(self, strip: int, first: int, sums: Sequence[Value]) -> list[Value]:
         """`finish` on a lane's values, from its value `first` on."""

@@ -160,7 +160,7 @@ def _by_wgmma(c: RegisterTile, a: Operand, b: SharedTile, accumulate: Value) -> 
         wait_for_mma(c)
         c.assign(where(accumulate, c, 0.0))
     strips = _strips(c)
-    lefts = _strips(a) if isinstance(a, RegisterTile) else [a] * len(strips)
+    lefts: list[Any] = _strips(a) if isinstance(a, RegisterTile) else [a] * len(strips)
     for strip, (sums, left) in enumerate(zip(strips, lefts, strict=True)):
         row = first_row + strip * STRIP * c.warps[0]
         if b.element_bytes == 2:

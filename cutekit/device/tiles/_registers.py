@@ -54,7 +54,7 @@ class RegisterTile(Arithmetic, Tracked):
     def _describe(self, dtype: str, shape: tuple[int, int]) -> None:
         check_tile(dtype, shape, 1)
         turn = slice(None, None, 1 if self.major == 1 else -1)
-        spread = distribute(self.fragment, shape[turn], self.warps[turn], self._in_tmem_order)  # type: ignore[arg-type]
+        spread = distribute(self.fragment, shape[turn], self.warps[turn], self._in_tmem_order)
         self.dtype, self.shape, self._spread = dtype, shape, spread if self.major == 1 else spread.T
         check_team(spread.team)
         if (count := self._pair_count * max(1, TYPE_BYTES[dtype] // 2)) > MAX_TILE_REGISTERS:
@@ -160,7 +160,7 @@ class RegisterTile(Arithmetic, Tracked):
     def __setitem__(self, key: slice | tuple[slice, slice], value: Any) -> None:
         self[key].assign(value)
 
-    __iter__ = None  # Python would otherwise iterate by indexing.
+    __iter__: Any = None  # Python would otherwise iterate by indexing.
 
     def _take(self, whole: "RegisterTile", corner: Step) -> bool:
         """Makes this a view of the values of `whole` from `corner` on, if those fill whole registers."""
