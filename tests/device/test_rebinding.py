@@ -77,7 +77,7 @@ def a_python_number(block, out):
     acc = 0
     for _ in loop(0, 3):
         out[acc, 0] = 1.0
-        acc += 1
+        acc = acc + 1
 
 
 def a_scalar_in_a_while(block, out):
