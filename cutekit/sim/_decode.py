@@ -75,8 +75,8 @@ class Slots:
 class Instruction:
     """A statement being decoded. It notes which registers the decoder reads and writes."""
 
-    def __init__(self, statement: Statement, slots: Slots) -> None:
-        self.statement = statement
+    def __init__(self, statement: Statement, slots: Slots, following: Statement | None = None) -> None:
+        self.statement, self.following = statement, following
         self.operands = statement.operands
         self.slots = slots
         self.name = ""

@@ -84,7 +84,7 @@ class Program:
         for index, statement in enumerate(self.statements):
             if index in self._labelled:
                 block = _follow(block, self._labelled[index])
-            i = Instruction(statement, self.slots)
+            i = Instruction(statement, self.slots, *self.statements[index + 1 : index + 2])
             after = None
             if statement.guard:  # `@p op` becomes a branch around `op`
                 predicate = i.read(statement.guard.lstrip("!"), PRED)

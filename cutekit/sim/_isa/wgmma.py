@@ -55,6 +55,7 @@ class _Warpgroup(Signal):
         self.open: dict[int, _Product] = {}
         self.over: dict[int, Clock] = {}  # what waiting for each wgmma tells a warp
         self.awaited = [0] * _WARPS
+        self.handed_on: dict[int, Array] = {}  # each warp's sums, between two wgmmas that follow each other
 
 
 def _warpgroup(w: Warp) -> tuple[_Warpgroup, int]:
@@ -85,7 +86,7 @@ def _multiply(i: Instruction) -> Step:
     if len(i.targets()) != accumulator.registers:
         raise i.unsupported("this shape of wgmma")
     truncates = a_kind.bits == 8 and d_kind.name == "f32"
-    i.fills_later, filled = True, bit_set(d)
+    i.fills_later, filled, hands_on = True, bit_set(d), d_kind.bits == 32 and _is_continued(i)
 
     def step(w: Warp) -> None:
         w.require_all_lanes()
@@ -101,12 +102,31 @@ def _multiply(i: Instruction) -> Step:
             places.check_swizzle(w, w.cta, chunks, operand.swizzle)
             a = operand.read(w.cta)
         a = -a if negates else a
-        addend = accumulator.matrix([regs[slot] for slot in d]) if regs[adds] else np.zeros((1, 1), a.dtype)
-        accumulator.assign(regs, d, _fp8_sum(a, b, addend, a_kind, b_kind) if truncates else a @ b + addend)
+        group, rank = _warpgroup(w)
+        addend = group.handed_on.pop(rank, None)
+        if not regs[adds]:
+            addend = np.zeros((1, 1), a.dtype)
+        elif addend is None:
+            addend = accumulator.matrix([regs[slot] for slot in d])
+        sums = _fp8_sum(a, b, addend, a_kind, b_kind) if truncates else a @ b + addend
+        if hands_on:
+            group.handed_on[rank] = sums
+            return
+        accumulator.assign(regs, d, sums)
         if w.grid.options.check_races:
             w.unfilled.add((WGMMA, tick_of(event)), filled, *_IN_FLIGHT, event)
 
     return step
+
+
+def _is_continued(i: Instruction) -> bool:
+    """Whether the very next statement is a like wgmma into the same registers, which need not be filled in between."""
+    now, then = i.statement, i.following
+    return bool(
+        then
+        and not then.guard
+        and (then.opcode, then.scope, then.operands[:1]) == (now.opcode, now.scope, now.operands[:1])
+    )
 
 
 def _fp8_sum(a: Array, b: Array, addend: Array, a_kind: Type, b_kind: Type) -> Array:
