@@ -4,6 +4,7 @@ Without that option, this module only declares options, and imports nothing else
 """
 
 import argparse
+import contextlib
 import importlib.util
 from collections.abc import Generator
 from pathlib import Path
@@ -60,7 +61,7 @@ class _Simulation:
             raise ValueError(f"cannot write findings to {self._json}. Name a .json file in a folder that exists.")
         in_file = sim.read_suppressions(options.cutekit_suppressions) if options.cutekit_suppressions else []
         self._suppressions = [*options.cutekit_suppress, *in_file]
-        self._gpu = sim.install(
+        emulation = sim.emulate(
             options.cutekit_sim,
             sm_count=options.cutekit_sm_count,
             seed=options.cutekit_seed,
@@ -70,7 +71,9 @@ class _Simulation:
             keep_going=True,
             profile=options.cutekit_profile,
         )
-        config.add_cleanup(sim.uninstall)
+        undo = contextlib.ExitStack()
+        self._gpu = undo.enter_context(emulation)
+        config.add_cleanup(undo.close)
         self._all, self._launches = sim.Report(), 0
         self._profiles: list[str] = []
 

@@ -1,5 +1,6 @@
 """`cutekit sim`."""
 
+import contextlib
 import importlib.util
 import runpy
 import sys
@@ -52,8 +53,9 @@ def sim(
     _check_paths(script, module, [path for path in outputs if path], suppressions)
     from cutekit import sim as simulator
 
+    undo = contextlib.ExitStack()
     try:
-        gpu = simulator.install(
+        emulation = simulator.emulate(
             arch,
             sm_count=sm_count,
             seed=seed,
@@ -63,12 +65,13 @@ def sim(
             keep_going=not fail_fast,
             profile=profile or bool(profile_json),
         )
+        gpu = undo.enter_context(emulation)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from error
     try:
         status = _run(gpu, script, args or [], module)
     finally:
-        simulator.uninstall()
+        undo.close()
         _show(gpu, profile, *outputs)
     raise typer.Exit(status or int(bool(gpu.report.findings if strict else gpu.report.errors)))
 

@@ -11,6 +11,7 @@ from unittest import mock
 
 from cutekit.runtime._compile import _TRACING, dump_folder
 from cutekit.sim import _host
+from cutekit.sim._errors import Unsupported
 from cutekit.sim._link import CUDA_SYMBOL, link, runtime_libraries
 from cutekit.sim._source import source_lines
 
@@ -62,7 +63,7 @@ def _set_for_later(name: str, settings: Any, value: Any) -> None:
 
 def _load(object_code: bytes, libraries: Sequence[str], _use_jit_link: bool) -> Any:
     if not object_code:
-        raise ValueError(f"The simulator cannot load a shared library ({libraries[-1]}). Load its .o file instead.")
+        raise Unsupported(f"The simulator cannot load a shared library ({libraries[-1]}). Load its .o file instead.")
     return link(object_code, _host.address_of)
 
 

@@ -72,11 +72,16 @@ class Compiletime(NamedTuple):
     stride: tuple[int | None, ...] = ()
 
 
-def describe(value: Any) -> Compiletime | None:
-    """None for anything but a tensor or a pointer."""
+def describe(value: Any) -> Any:
+    """A `Compiletime` for a tensor or a pointer, the type of a DSL number, a list for a tuple, and otherwise None."""
     import torch
+    from cutlass import Numeric
     from cutlass.cute import runtime
 
+    if isinstance(value, tuple | list):
+        return [describe(part) for part in value]
+    if isinstance(value, Numeric):
+        return type(value)
     if isinstance(value, torch.Tensor):
         value = runtime.from_dlpack(value.detach()).mark_layout_dynamic()
     if type(value) is runtime._Pointer:
@@ -94,11 +99,18 @@ def _static(values: Iterable[int], dynamic: Iterable[int]) -> tuple[int | None, 
     return tuple(None if flag else value for value, flag in zip(values, dynamic, strict=True))
 
 
-def require_match(name: str, expected: Compiletime | None, value: Any) -> None:
-    """Raises if `value` is not the kind of tensor that was compiled for. The DSL checks this only with TVM FFI."""
-    given = describe(value) if expected else None
-    if not (expected and given):
-        return
+def require_match(name: str, expected: Any, value: Any) -> None:
+    """Raises if `value` is not the kind of argument that was compiled for. The DSL checks this only with TVM FFI."""
+    if isinstance(expected, list) and isinstance(value, tuple | list):
+        for k, (wanted, part) in enumerate(zip(expected, value, strict=False)):
+            if isinstance(wanted, type) and isinstance(part, int | float):  # The DSL would pass on no value at all.
+                raise ValueError(f"`{name}[{k}]` was compiled for {wanted}. Pass {wanted}({part}), not a plain number.")
+            require_match(f"{name}[{k}]", wanted, part)
+    elif isinstance(expected, Compiletime) and isinstance(given := describe(value), Compiletime):
+        _require_same_tensor(name, expected, given, value)
+
+
+def _require_same_tensor(name: str, expected: Compiletime, given: Compiletime, value: Any) -> None:
     advice = "A GPU would compute garbage in silence. Compile the function again for this tensor."
     if _differ(expected.dtype, given.dtype):
         raise ValueError(f"`{name}` was compiled for {expected.dtype}, and is called with {given.dtype}. {advice}")

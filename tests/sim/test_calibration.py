@@ -57,6 +57,48 @@ def test_nvidias_hopper_gemm_is_right_unmodified():
     assert_multiplies("sm_90a", gemm, (2, stream()), torch.float16, (True, True))
 
 
+@pytest.fixture
+def operators():
+    """NVIDIA's operator library as its users call it, on a Blackwell that must have nothing to report."""
+    torch.manual_seed(0)
+    with sim.emulate("sm_100a", keep_going=True) as gpu:
+        yield pytest.importorskip("cutlass.operators")
+    assert gpu.launches and not gpu.report.errors, gpu.report
+
+
+@pytest.mark.parametrize("recipe", ["NVFP4", pytest.param("MXFP8", marks=pytest.mark.slow)])
+def test_nvidias_block_scaled_gemm_is_right_unmodified(operators, recipe):
+    block, scale_type = (16, torch.float8_e4m3fn) if recipe == "NVFP4" else (32, torch.float8_e8m0fnu)
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device="cuda")
+    codes = torch.randint(16, (2, 256, 256), dtype=torch.uint8, device="cuda")
+    values = torch.cat([sizes, -sizes])[codes.long()]
+    scales = 2.0 ** torch.randint(-2, 3, (2, 256, 256 // block), device="cuda")
+    pairs = (codes[..., ::2] | codes[..., 1::2] << 4).view(torch.float4_e2m1fn_x2)
+    stored = pairs if recipe == "NVFP4" else values.to(torch.float8_e4m3fn)
+    tiles = scales.reshape(2, 2, 4, 32, -1, 4).permute(0, 1, 4, 3, 2, 5).reshape(2, -1).to(scale_type)
+    layout = operators.ScaleMode[f"Blockwise1x{block}"], operators.ScaleSwizzleMode.Swizzle32x4x4
+    a, b = (
+        operators.ScaledOperand(stored[0], tiles[0], *layout),
+        operators.ScaledOperand(stored[1].T, tiles[1], *layout),
+    )
+    out = torch.empty(256, 256, device="cuda")
+    arguments = operators.GemmArguments(a, b, out, accumulator_type=torch.float32)
+    operators.get_operators(arguments, target_sm="100a")[0].run(arguments)
+    left, right = values * scales.repeat_interleave(block, -1)
+    assert torch.equal(out, left @ right.T)
+
+
+@pytest.mark.slow
+def test_nvidias_grouped_gemm_is_right_unmodified(operators):
+    a, b = (torch.randint(-2, 3, shape, device="cuda").half() for shape in ((768, 128), (2, 256, 128)))
+    ends, out = torch.tensor([256, 768], dtype=torch.int32, device="cuda"), a.new_empty(768, 256)
+    arguments = operators.IndexPtrGroupedGemmArguments(
+        A=a, B=b.mT, out=out, accumulator_type=torch.float32, offsets=ends, offsets_along="m"
+    )
+    operators.get_operators(arguments, target_sm="100a")[0].run(arguments)
+    assert torch.equal(out, torch.cat([a[:256] @ b[0].T, a[256:] @ b[1].T]))
+
+
 @pytest.mark.sm90
 @pytest.mark.parametrize(("m", "n", "k"), [(392, 520, 328), (8, 256, 2048)])
 def test_our_gemm_gives_the_same_on_the_card_as_here(m, n, k):

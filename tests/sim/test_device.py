@@ -89,6 +89,38 @@ def test_tensors_from_dlpack_work_too():
     assert out.tolist() == [5] * 4
 
 
+def test_keywords_defaults_and_fake_streams():
+    from cuda.bindings import driver
+
+    default = driver.CUstream(0)
+
+    @cute.jit
+    def on_stream(x, factor: cutlass.Float32 = 2.0, stream: driver.CUstream = default):
+        scale_kernel(x, x, factor, cutlass.Int32(1)).launch(grid=(1, 1, 1), block=(1, 1, 1), stream=stream)
+
+    x = torch.ones(1)
+    with sim.device() as gpu:
+        gpu.run(on_stream, x)
+        gpu.run(on_stream, x=x, factor=3.0, stream=cute.runtime.make_fake_stream())
+    assert x.item() == 6
+
+
+def test_a_tensor_of_another_type_is_refused(scale_twice):
+    with sim.device() as gpu, pytest.raises(ValueError, match="`out` was compiled for Float32, .* with Float16"):
+        gpu.run(scale_twice, torch.ones(8), torch.ones(8).half(), 2, 3.0, 8)
+    assert not gpu.launches
+
+
+def test_plain_numbers_in_a_tuple_of_dsl_numbers_are_refused():
+    @cute.jit
+    def by_pair(x, pair):
+        scale_kernel(x, x, *pair).launch(grid=(1, 1, 1), block=(1, 1, 1))
+
+    with sim.device() as gpu, pytest.raises(ValueError, match=r"`pair\[1\]` .* Pass Int32\(1\)"):
+        compiled = gpu.compile(by_pair, torch.ones(1), (cutlass.Float32(2), cutlass.Int32(1)))
+        gpu.run(compiled, torch.ones(1), (cutlass.Float32(2), 1))
+
+
 def test_a_tensor_map_that_the_driver_would_refuse():
     @cute.jit
     def encode(rows: cutlass.Int32):

@@ -219,6 +219,9 @@ def test_products_that_torch_has_only_for_cuda(gpu):
     assert got.is_cuda and torch.equal(got, want.float())
     rows, columns = powers[0][:, :1], powers[1][:, :1].T
     assert torch.equal(torch._scaled_mm(*narrow, rows, columns, out_dtype=torch.float64), a @ b.T * rows * columns)
+    ends, twice = torch.tensor([64, 256], dtype=torch.int32, device="cuda"), torch.stack([columns[0], 2 * columns[0]])
+    got = torch._scaled_grouped_mm(narrow[0], narrow[1].expand(2, -1, -1), rows[:, 0], twice, ends)
+    assert torch.equal(got, (a @ b.T * rows * twice.repeat_interleave(torch.tensor([64, 192]), 0)).bfloat16())
     assert torch.equal(torch.mm(a.bfloat16(), b.T.bfloat16(), out_dtype=torch.float32), (a @ b.T).float())
 
 
@@ -293,13 +296,26 @@ def test_leaving_puts_everything_back(through_ffi):
         cutekit.gemm(x, x)
 
 
+def test_blocks_nest(ffi_and_gpu):
+    compiled, outer = ffi_and_gpu
+    x = ones(4)
+    with sim.emulate("sm_100a") as inner:
+        scale(x.cpu().cuda())
+        scale(x)
+        assert torch.cuda.get_device_capability() == (10, 0)
+        sim.install()
+    compiled(x, 3.0)
+    assert (len(inner.launches), len(outer.launches), x.tolist()) == (2, 1, [6] * 4)
+    assert torch.cuda.get_device_capability() == (9, 0) and x.is_cuda
+
+
 def test_a_notebook_installs_it_again_and_again():
     available = torch.cuda.is_available()
     try:
         sim.install()
         assert sim.install("sm_100a").arch == "sm_100a" and torch.cuda.get_device_capability() == (10, 0)
-        with pytest.raises(RuntimeError, match="already stands in"), sim.emulate():
-            pass
+        with sim.emulate(), pytest.raises(RuntimeError, match="Leave that block"):
+            sim.uninstall()
     finally:
         sim.uninstall()
     assert torch.cuda.is_available() == available

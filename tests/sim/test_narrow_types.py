@@ -198,6 +198,12 @@ tcgen05.shift.cta_group::1.down [%r41+64]; {product} {common}, {{0, 2, 0, 0}}, 0
     np.testing.assert_allclose(out, VALUES["e4m3"][a[rows]] @ VALUES["e4m3"][b].T, rtol=1e-6)
 
 
+def test_an_assertion_as_cuda_c_writes_it():
+    body = """{ .param .b64 text; st.param.b64 [text], %in; call.uni __assertfail, (text, text, text, text, text); }"""
+    with pytest.raises(sim.SimulationError, match="assertion failed in lane 0: n > 0"):
+        on_blackwell(body, np.frombuffer(bytearray(b"n > 0\0"), np.uint8), np.zeros(1))
+
+
 SCALED = ", [%r41+64], [%r41+68]"
 
 

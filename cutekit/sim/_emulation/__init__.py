@@ -14,37 +14,45 @@ from cutekit.sim._emulation import bindings, kernels, tensors, torch_cuda
 from cutekit.sim._emulation.patches import Patches
 
 _active: list[Device] = []
-_installed = contextlib.ExitStack()
+_installed: dict[Device, contextlib.ExitStack] = {}  # at most one
 
 
 @contextlib.contextmanager
 def emulate(arch: str = "sm_90a", **settings: Unpack[Settings]) -> Iterator[Device]:
     """Inside this block, "cuda" is a simulated GPU: for torch, for the DSL, and for cutekit's own calls.
 
-    It takes the arguments of `device`. Afterwards all is as before, and tensors that were on "cuda" are CPU tensors.
+    It takes the arguments of `device`, and blocks may nest. Afterwards all is as before, and tensors that were on
+    "cuda" are CPU tensors.
     """
-    if _active:
-        raise RuntimeError(
-            f"A {_active[0].name} already stands in for the GPU. Leave that block, or call sim.uninstall(), first."
-        )
     gpu = kernels.EmulatedDevice(arch, **settings)
     with Patches() as patches:
-        _active.append(gpu)
-        patches.callback(_active.clear)
         torch_cuda.install(patches, gpu.card)
         bindings.install(patches, gpu.card)
         kernels.install(patches, gpu)
-        tensors.install(patches)
+        if not _active:
+            tensors.install(patches)
         patches.enter_context(use_target(gpu, all_threads=True))
-        yield gpu
+        _active.append(gpu)
+        patches.callback(_active.pop)
+        try:
+            yield gpu
+        finally:
+            if _active[-1] is not gpu:  # `install` was called in the block, and its patches lie on top.
+                uninstall()
 
 
 def install(arch: str = "sm_90a", **settings: Unpack[Settings]) -> Device:
     """As `emulate`, but until `uninstall` or the next `install`. This suits the first cell of a notebook."""
     uninstall()
-    return _installed.enter_context(emulate(arch, **settings))
+    undo = contextlib.ExitStack()
+    gpu = undo.enter_context(emulate(arch, **settings))
+    _installed[gpu] = undo
+    return gpu
 
 
 def uninstall() -> None:
     """Undoes `install`."""
-    _installed.close()
+    if _installed and _active[-1] not in _installed:
+        raise RuntimeError("A block of sim.emulate has begun since sim.install. Leave that block first.")
+    if _installed:
+        _installed.popitem()[1].close()

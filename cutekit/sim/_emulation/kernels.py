@@ -97,6 +97,10 @@ def _benchmark_once(original: Callable[..., float], *args: Any, **kwargs: Any) -
     return original(*args, **kwargs | once | {"use_cuda_graphs": False, "use_cupti": False})
 
 
+def _tune_once(original: Callable[..., float], *args: Any, **kwargs: Any) -> float:
+    return original(*args, **kwargs | {"warmup_iterations": 0, "iterations": 1})
+
+
 def _separate_quack_cache(patches: Patches, arch: str) -> None:
     """QuACK keeps compiled kernels on disk, and those that it built for a real GPU carry no PTX."""
     folder, before = str(cache_dir() / f"quack-simulated-{arch}"), os.environ.get("QUACK_CACHE_DIR")
@@ -139,6 +143,7 @@ def install(patches: Patches, gpu: EmulatedDevice) -> None:
     patches.set(utils.HardwareInfo, get_max_active_clusters=most_clusters)
     for module in (cutlass.testing, cute.testing):
         patches.wrap(module, "benchmark", _benchmark_once)
+    patches.wrap(cutlass.testing, "_benchmark_for_autotune", _tune_once)
     _separate_quack_cache(patches, gpu.arch)
     patches.callback(memory.forget_freed)
 

@@ -1,14 +1,16 @@
 """The matrix products that torch has only for CUDA, which programs use as their references. They add in float64."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from cutekit.sim import _floats
+from cutekit.sim._errors import Unsupported
 
 _Tensor = torch.Tensor
-_BLOCKS = {2: (1, 16), 3: (1, 32), 4: (1, 128), 5: (128, 128)}  # by the numbers of torch's ScalingType
+_ROW_WISE, _BY_16, _BY_32 = 1, 2, 3  # in torch's ScalingType
+_BLOCKS = {_BY_16: (1, 16), _BY_32: (1, 32), 4: (1, 128), 5: (128, 128)}
 
 
 def _values(matrix: _Tensor) -> _Tensor:
@@ -74,6 +76,68 @@ def _scaled_mm_v2(input: _Tensor, mat2: _Tensor, *args: Any, out: _Tensor | None
     return _finish(product, bias, out_dtype or input.dtype, out)
 
 
+def _grouped(
+    a: _Tensor, b: _Tensor, a_scales: Any, b_scales: Any, offs: _Tensor | None, dtype: torch.dtype | None
+) -> _Tensor:
+    """`offs` cuts a matrix operand's rows or columns into groups, or K if both are matrices."""
+    ends = [] if offs is None else offs.tolist()
+    cuts = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+    along_k = a.ndim == b.ndim == 2
+
+    def groups(operand: _Tensor, levels: Sequence[_Tensor], recipes: Sequence[int], swizzles: Sequence[int]) -> Any:
+        if operand.ndim == 3:
+            parts = [_values(matrix) for matrix in operand]
+        else:
+            values = _values(operand)
+            parts = [values[:, cut] if along_k else values[cut] for cut in cuts]
+        for scales, recipe in zip(levels, recipes, strict=True):
+            parts = list(_scale_in_turn(parts, scales.flatten(), recipe, any(swizzles)))
+        return parts
+
+    products = [x @ y.T for x, y in zip(groups(a, *a_scales), groups(b.mT, *b_scales), strict=True)]
+    if a.ndim == b.ndim:
+        return torch.stack(products).to(dtype or torch.bfloat16)
+    result = torch.cat(products, int(b.ndim == 2))
+    padding = 0, b.shape[-1] - result.shape[1], 0, a.shape[-2] - result.shape[0]
+    return torch.nn.functional.pad(result, padding, value=torch.nan).to(dtype or torch.bfloat16)
+
+
+def _scale_in_turn(parts: list[_Tensor], scales: _Tensor, recipe: int, swizzled: bool) -> Iterator[_Tensor]:
+    """Each group's scales follow those of the one before."""
+    if recipe in _BLOCKS and not swizzled:
+        raise Unsupported("The simulator's scaled_grouped_mm takes block scales only if they are swizzled.")
+    for values in parts:
+        rows, depth = values.shape
+        if recipe in _BLOCKS:
+            count = 512 * -(-rows // 128) * -(-depth // (4 * _BLOCKS[recipe][1]))
+            yield _by_block(values, scales[:count], _BLOCKS[recipe], True) if count else values
+        else:
+            count = rows if recipe == _ROW_WISE else 1
+            yield values * scales[:count, None]
+        scales = scales[count:]
+
+
+def _scaled_grouped_mm(
+    input: _Tensor,
+    mat2: _Tensor,
+    scale_a: _Tensor,
+    scale_b: _Tensor,
+    offs: _Tensor | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+) -> _Tensor:
+    recipe = [_ROW_WISE if scale_a.dtype == torch.float32 else _BY_32]
+    return _grouped(input, mat2, ([scale_a], recipe, [1]), ([scale_b], recipe, [1]), offs, out_dtype)
+
+
+def _scaled_grouped_mm_v2(input: _Tensor, mat2: _Tensor, *args: Any) -> _Tensor:
+    offs, bias, out_dtype = args[6:9]
+    if bias is not None:
+        raise Unsupported("The simulator's scaled_grouped_mm takes no bias.")
+    return _grouped(input, mat2, args[:3], args[3:6], offs, out_dtype)
+
+
 def _with_out_dtype(function: Callable[..., _Tensor], operands: int) -> Callable[..., _Tensor]:
     def call(*args: Any, out_dtype: torch.dtype | None = None, **kwargs: Any) -> _Tensor:
         dtype = args[operands] if args[operands:] and isinstance(args[operands], torch.dtype) else out_dtype
@@ -88,6 +152,8 @@ def _with_out_dtype(function: Callable[..., _Tensor], operands: int) -> Callable
 ON_CPU: dict[Any, Callable[..., _Tensor]] = {
     torch._scaled_mm: _scaled_mm,
     torch._scaled_mm_v2: _scaled_mm_v2,
+    torch._scaled_grouped_mm: _scaled_grouped_mm,
+    torch._scaled_grouped_mm_v2: _scaled_grouped_mm_v2,
     **{function: _with_out_dtype(function, 2) for function in (torch.mm, torch.bmm)},
     **{function: _with_out_dtype(function, 3) for function in (torch.addmm, torch.baddbmm)},
 }
