@@ -52,6 +52,40 @@ def test_a_minimum_can_stop_at_zero():
         assert run(CPU, kernel(body), torch.ones(1), torch.ones(2).int()).tolist() == [0, 4]
 
 
+def test_carries_chain_through_wide_numbers():
+    a, b = (int.from_bytes(instruction_cases.noise(name, 2).tobytes(), "little") for name in "ab")
+    body = """ld.global.v4.u32 {%r0, %r1, %r2, %r3}, [%in]; mad.lo.cc.u32 %r4, %r0, %r2, -1;
+madc.hi.u32 %r5, %r0, %r2, 0;
+sub.cc.u32 %r6, 0, %r0; subc.cc.u32 %r7, 0, %r1; subc.u32 %r8, 0, 0; add.cc.u32 %r9, %r0, -1; addc.u32 %r10, 0, 0;
+st.global.v4.u32 [%out], {%r4, %r5, %r6, %r7}; st.global.v2.u32 [%out+16], {%r8, %r10};"""
+    with sim.device():
+        out = run(CPU, kernel(body), np.array([a, b], np.uint64), np.zeros(3, np.uint64))
+    assert out.tolist() == [a % 2**32 * (b % 2**32) + 2**32 - 1, 2**64 - a, 2**33 - 1]
+
+
+def test_the_dsls_math_library():
+    cutlass, cute = pytest.importorskip("cutlass"), pytest.importorskip("cutlass.cute")
+
+    names = ["sin", "cos", "tan", "asin", "atan", "exp", "exp2", "log", "log2", "sqrt", "rsqrt", "tanh", "erf"]
+
+    @cute.kernel
+    def apply_kernel(x, out):
+        thread = cute.arch.thread_idx()[0]
+        for row in cutlass.range_constexpr(len(names)):
+            out[row, thread] = getattr(cute.math, names[row])(x[thread])
+
+    @cute.jit
+    def apply(x, out):
+        apply_kernel(x, out).launch(grid=(1, 1, 1), block=(32, 1, 1))
+
+    x = torch.cat([torch.linspace(-1, 1, 24), torch.logspace(0.5, 30, 8)])
+    out = torch.zeros(len(names), 32)
+    with sim.device() as gpu:
+        gpu.run(apply, x, out)
+    want = torch.stack([getattr(torch, name)(x.double()).float() for name in names])
+    torch.testing.assert_close(out, want, rtol=1e-6, atol=0, equal_nan=True)
+
+
 def test_blackwell_mixes_precisions_and_packs_float32():
     body = """ld.global.b16 %h0, [%in]; mov.f32 %r0, 0.25; add.rn.f32.bf16 %r1, %h0, %r0;
 fma.rn.f32.bf16 %r2, %h0, %h0, %r0; mov.b64 %d0, {%r1, %r2}; mul.rn.f32x2 %d0, %d0, %d0; max.f32 %r3, %r0, %r2, %r1;
@@ -65,7 +99,7 @@ st.global.b64 [%out], %d0; st.global.b32 [%out+8], %r3;"""
     ("statement", "named"),
     [
         ("vadd4.u32.u32.u32 %r0, %r1, %r2, %r3;", "the instruction vadd4.u32.u32.u32"),
-        ("add.cc.u32 %r0, %r1, %r2;", "the qualifier .cc"),
+        ("add.sat.s32 %r0, %r1, %r2;", "the qualifier .sat"),
         ("prmt.b32.f4e %r0, %r1, %r2, %r3;", "the qualifier .f4e"),
         ("mov.u32 %r0, %pm0;", "%pm0"),
         ("call.uni helper;", "calls to functions"),

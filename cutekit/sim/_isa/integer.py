@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from cutekit.sim._decode import Instruction, Step, instruction
+from cutekit.sim._isa.carries import with_carry
 from cutekit.sim._isa.elementwise import compute, test
 from cutekit.sim._values import ALL, INTEGERS, PRED, TYPES, U32, UNSIGNED, Array, Type, interleave, select, spread
 from cutekit.sim._warp import Warp
@@ -112,6 +113,8 @@ def _predicate_logic(i: Instruction) -> Step:
 
 @instruction(*_WRAPPING, types=INTEGERS)
 def _wrapping(i: Instruction) -> Step:
+    if "cc" in i.qualifiers:
+        return with_carry(i)
     kind, function = _unsigned(i.type()), _WRAPPING[i.name]
     if i.name in ("neg", "not"):
         return compute(i, kind, [kind], function, function)
@@ -127,6 +130,8 @@ def _wrapping(i: Instruction) -> Step:
 
 @instruction("mul", "mad", types=INTEGERS)
 def _multiply(i: Instruction) -> Step:
+    if "cc" in i.qualifiers:
+        return with_carry(i)
     part, kind = i.need("lo", "hi", "wide"), i.type()
     kind = _unsigned(kind) if part == "lo" else kind
     wide = TYPES.get(f"{kind.name[0]}{2 * kind.bits}", kind)
