@@ -1,4 +1,4 @@
-"""Runs NVIDIA's DSL examples, unedited, under `cutekit sim`, and prints the rows of the table in docs/simulator_corpus.md.
+"""Runs NVIDIA's DSL examples, unedited, under `cutekit sim`, and prints the table of docs/simulator_corpus.md.
 
     python benchmarks/simulator_corpus.py path/to/cutlass [PATTERN]
 

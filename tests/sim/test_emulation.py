@@ -222,6 +222,8 @@ def test_products_that_torch_has_only_for_cuda(gpu):
     ends, twice = torch.tensor([64, 256], dtype=torch.int32, device="cuda"), torch.stack([columns[0], 2 * columns[0]])
     got = torch._scaled_grouped_mm(narrow[0], narrow[1].expand(2, -1, -1), rows[:, 0], twice, ends)
     assert torch.equal(got, (a @ b.T * rows * twice.repeat_interleave(torch.tensor([64, 192]), 0)).bfloat16())
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
+        assert F.scaled_dot_product_attention(*[ones(1, 1, 2, 8)] * 3).eq(1).all()
     assert torch.equal(torch.mm(a.bfloat16(), b.T.bfloat16(), out_dtype=torch.float32), (a @ b.T).float())
 
 
@@ -241,6 +243,15 @@ def test_a_graph_runs_only_when_replayed(ffi_and_gpu):
     assert host.item() == 1
     with pytest.raises(RuntimeError, match="while a CUDA graph is captured"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         x.sum().item()
+
+
+def test_a_graphed_module_has_the_right_gradients(gpu):
+    layer = torch.nn.Linear(2, 3).cuda()
+    graphed, x = torch.cuda.make_graphed_callables(layer, (ones(2),)), torch.tensor([2.0, 5.0], device="cuda")
+    out = graphed(x)
+    out.sum().backward()
+    torch.testing.assert_close(out, layer.weight @ x + layer.bias)
+    assert torch.equal(layer.weight.grad, x.expand(3, 2))
 
 
 def test_a_function_runs_only_on_its_own_architecture(through_ffi):

@@ -1,9 +1,10 @@
-"""The matrix products that torch has only for CUDA, which programs use as their references. They add in float64."""
+"""What torch has only for CUDA, and programs use as their references. The matrix products add in float64."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cutekit.sim import _floats
 from cutekit.sim._errors import Unsupported
@@ -149,7 +150,14 @@ def _with_out_dtype(function: Callable[..., _Tensor], operands: int) -> Callable
     return call
 
 
+def _attention(*args: Any, **kwargs: Any) -> _Tensor:
+    """A program may have allowed only backends that need a GPU."""
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+        return torch._C._nn.scaled_dot_product_attention(*args, **kwargs)
+
+
 ON_CPU: dict[Any, Callable[..., _Tensor]] = {
+    torch._C._nn.scaled_dot_product_attention: _attention,
     torch._scaled_mm: _scaled_mm,
     torch._scaled_mm_v2: _scaled_mm_v2,
     torch._scaled_grouped_mm: _scaled_grouped_mm,

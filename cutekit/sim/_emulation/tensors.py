@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device, checkpoint
@@ -143,6 +144,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     _Tensor.resize_: _resize,
     _Tensor.__repr__: _repr,
     _Tensor.numpy: _numpy,
+    _Tensor.__array__: lambda tensor, dtype=None: np.asarray(_numpy(tensor), dtype),
 }
 
 

@@ -224,6 +224,7 @@ def install(patches: Patches, card: Card) -> None:
         graph_pool_handle=constant((0, 0)),
         is_current_stream_capturing=graphs.is_capturing,
     )
+    patches.set(torch.cuda.graphs, graph_pool_handle=torch.cuda.graph_pool_handle)
     patches.set(torch.cuda.nvtx, range_push=constant(0), range_pop=constant(0), mark=nothing)
     patches.set(torch.cuda.profiler, start=nothing, stop=nothing)
     patches.set(torch._C, _cuda_getDevice=constant(0), _cuda_getCurrentRawStream=lambda _: _streams[-1].cuda_stream)
