@@ -157,7 +157,6 @@ KINDS = {
     "unmatched-dealloc": Kind(),
     "illegal-mma": Kind(),
     "assertion": Kind(),
-    "host-call": Kind(),
     "unsupported": Kind(Unsupported),
     "fault": Kind(),
 }
