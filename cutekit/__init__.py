@@ -8,10 +8,11 @@ if TYPE_CHECKING:
     from cutekit.ops.conv import conv
     from cutekit.ops.copy import copy
     from cutekit.ops.gemm import explain_gemm, gemm
+    from cutekit.ops.grouped_gemm import grouped_gemm
     from cutekit.ops.kernel import kernel
     from cutekit.ops.quantize import quantize
 
-__all__ = ["attention", "conv", "copy", "explain_gemm", "gemm", "kernel", "quantize"]
+__all__ = ["attention", "conv", "copy", "explain_gemm", "gemm", "grouped_gemm", "kernel", "quantize"]
 
 # Loaded on first use, so that `import cutekit` needs neither torch nor the DSL.
 _CALLS = {
@@ -20,6 +21,7 @@ _CALLS = {
     "copy": "copy",
     "explain_gemm": "gemm",
     "gemm": "gemm",
+    "grouped_gemm": "grouped_gemm",
     "kernel": "kernel",
     "quantize": "quantize",
 }

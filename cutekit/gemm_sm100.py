@@ -3,7 +3,7 @@
 It is compiled and simulated, and has never run on hardware.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,16 +11,18 @@ from typing import Any, NamedTuple
 from cutlass import Int64, const_expr, cute
 
 from cutekit._kernels.gemm.base import GemmConfig, GemmKernel, GemmParams, GemmSpec, Tensors
-from cutekit.device.epilogue import EpilogueArguments, Output, Staging, Strips, TileWriter
+from cutekit._kernels.gemm.fused import FusedGemm, FusedSpec
+from cutekit.device.epilogue import EpilogueArguments, Staging, Strips
 from cutekit.device.mma import TMEM_COLUMNS, Accumulator, TensorMemory, check_mma_shape, tcgen05_mma
 from cutekit.device.pipeline import Consumer, Pipeline, Producer, Stage
 from cutekit.device.ptx import ELEMENT_BYTES, SHARED_BYTES, Registers, SharedMemory, Value, loop, shared_address, when
-from cutekit.device.scheduler import TileOrigin, TileScheduler, Work
+from cutekit.device.scheduler import TileOrigin, Work
 from cutekit.device.sync import (
     WARP,
     WARPGROUP,
     Cluster,
     decrease_registers,
+    fence_proxy_async,
     increase_registers,
     lane_index,
     pdl_launch_dependents,
@@ -62,7 +64,7 @@ class Config(GemmConfig):
     def _kernel(self, spec: GemmSpec) -> GemmKernel:
         if spec.epilogue.store == "columns":  # That takes Hopper's fragments.
             spec = replace(spec, epilogue=replace(spec.epilogue, store="scatter"))
-        return _BlackwellGemm(spec, self)
+        return _FusedBlackwellGemm(spec, self) if isinstance(spec, FusedSpec) else _BlackwellGemm(spec, self)
 
 
 class _Roles(NamedTuple):
@@ -72,6 +74,7 @@ class _Roles(NamedTuple):
     load: int
     mma: int
     scales: int
+    gather: int
 
 
 class _Memory(NamedTuple):
@@ -80,6 +83,7 @@ class _Memory(NamedTuple):
     scales: Pipeline | None
     tmem: TensorMemory
     staging: Staging | None
+    scheduler: Any
     bytes: int
 
 
@@ -89,8 +93,11 @@ class _BlackwellGemm(GemmKernel):
 
     def __post_init__(self) -> None:
         rows, columns = self.config.tile
-        if self.warp_columns % 16:
-            raise ValueError(f"8 epilogue warps cannot divide {columns} columns. Use columns in steps of 32.")
+        if self.warp_columns % (16 * self.halves):
+            raise ValueError(
+                f"{self.roles.epilogue} epilogue warps cannot divide {columns} columns. "
+                f"Use columns in steps of {4 * self.roles.epilogue * self.halves}."
+            )
         if self.totals > _MAX_TOTALS:
             raise ValueError(f"Promoting a {rows}×{columns} tile takes {self.totals} registers. Use 8 epilogue warps.")
         self._check_promotion()
@@ -102,7 +109,7 @@ class _BlackwellGemm(GemmKernel):
     @property
     def roles(self) -> _Roles:
         warps = self.config.epilogue_warps or (8 if self.spec.promote and self.config.tile[1] >= 128 else 4)
-        return _Roles(warps, warps, warps + 1, warps + 2)
+        return _Roles(warps, warps, warps + 1, warps + 2, warps + 2 + bool(self.spec.a.scale_rows))
 
     @property
     def warp_columns(self) -> int:
@@ -123,11 +130,11 @@ class _BlackwellGemm(GemmKernel):
     @property
     def uses_setmaxnreg(self) -> bool:
         """setmaxnreg works on whole warpgroups, so idle warps then fill up the last one."""
-        return self.roles.epilogue == 8
+        return self.roles.epilogue == 8 and self.roles.gather + self.gather_warps <= 12
 
     @property
     def threads(self) -> int:
-        return WARP * (self.roles.epilogue + (4 if self.uses_setmaxnreg else 2 + bool(self.scales)))
+        return WARP * (12 if self.uses_setmaxnreg else self.roles.gather + self.gather_warps)
 
     @property
     def fragment(self) -> Fragment:
@@ -140,12 +147,13 @@ class _BlackwellGemm(GemmKernel):
         """The staging tile: the widest that divides a warp's columns, or half that if it would cost a stage."""
         dtype = self.spec.epilogue.dtype
         widths = [span // ELEMENT_BYTES[dtype] for span in (128, 64, 32)]
-        tiles = [SharedTile(dtype, (self.fragment.rows, width)) for width in widths if self.warp_columns % width == 0]
+        own = self.warp_columns // self.halves
+        tiles = [SharedTile(dtype, (self.fragment.rows, width)) for width in widths if own % width == 0]
         return max(tiles[:2], key=lambda tile: self._stages_beside(2 * self.roles.epilogue * tile.bytes))
 
     def _stages_beside(self, staging_bytes: int) -> int:
         room = SHARED_BYTES - staging_bytes - 4 * _SCALE_STAGES * self.scale_words - _BARRIER_BYTES
-        stage = sum(load.plan.bytes_per_tile for load in self.loads) + 16
+        room, stage = room - self.scheduler_bytes, self.stage_bytes + 16
         return min(room // stage, self.config.stages or _MAX_STAGES)
 
     @cached_property
@@ -156,12 +164,15 @@ class _BlackwellGemm(GemmKernel):
             staging = Staging.allocate(memory, self.out_tile, warps, buffers=2)
         stages = self.config.stages or max(1, self._stages_beside(memory.bytes))
         operands = Pipeline.allocate(memory, stages, self.loads, 1, self.cluster, tcgen05="reads")
+        operands = replace(operands, full_arrivals=operands.full_arrivals + self.gather_warps)
         count = min(_PROMOTED_ACCUMULATORS, TMEM_COLUMNS // columns) if self.spec.promote else 2
         accumulators = Pipeline.allocate(memory, count, (), warps, self.cluster, tcgen05="fills")
         if self.scales:
             scales = Pipeline.allocate(memory, _SCALE_STAGES, (), warps, side_words=self.scale_words)
         tmem = TensorMemory.allocate(memory, count * columns, warps, self.cluster, _TMEM_BARRIER)
-        return _Memory(operands, accumulators, scales, tmem, staging, max(memory.bytes, tmem.least_shared_bytes))
+        scheduler = self.allocate_scheduler(memory, warps, other_warps=1)
+        size = max(memory.bytes, tmem.least_shared_bytes)
+        return _Memory(operands, accumulators, scales, tmem, staging, scheduler, size)
 
     @property
     def shared_bytes(self) -> int:
@@ -170,13 +181,14 @@ class _BlackwellGemm(GemmKernel):
     @property
     def can_reduce_in_cluster(self) -> bool:
         operands = self.memory.operands
-        return self.cluster.size == 1 and self.partials.bytes <= operands.side_offset - operands.tile_offsets[0]
+        fits = self.partials.bytes <= operands.side_offset - operands.tile_offsets[0]
+        return self.can_split and self.cluster.size == 1 and fits
 
     @cute.kernel
     def kernel(self, tensors: Any, args: Any, params: Any, workspace: Int64) -> None:
         warp, roles = warp_index(), self.roles
         operands, accumulators = self.memory.operands, self.memory.accumulators
-        tiles = TileScheduler(params.schedule, self.config.tile, self.cluster)
+        tiles = self.scheduler(params, self.memory.scheduler)
         if warp == roles.load:
             self.initialize(tensors)
         self.cluster.sync()
@@ -188,8 +200,8 @@ class _BlackwellGemm(GemmKernel):
                 self.load_tiles(tiles, operands.producer(), tensors, params)
             elif warp == roles.mma:
                 self.multiply(tiles, operands.consumer(), accumulators.producer())
-            elif warp == roles.scales:
-                self.fill_scale_ring(tiles, args)
+            else:
+                self.help_to_load(tiles, tensors, args, warp)
         else:
             if const_expr(self.uses_setmaxnreg):
                 increase_registers(232)
@@ -199,13 +211,14 @@ class _BlackwellGemm(GemmKernel):
 
     def initialize(self, tensors: Tensors) -> None:
         """One warp sets up for all."""
-        for tensor in filter(None, tensors):
-            tensor.prefetch_descriptor()
-        for pipeline in filter(None, (self.memory.operands, self.memory.accumulators, self.memory.scales)):
-            pipeline.initialize()
-        self.memory.tmem.initialize()
+        memory = self.memory
+        tensors.prefetch_operands()
+        if tensors.out is not None:
+            tensors.out.prefetch_descriptor()
+        for part in filter(None, (memory.operands, memory.accumulators, memory.scales, memory.scheduler, memory.tmem)):
+            part.initialize()
 
-    def multiply(self, tiles: TileScheduler, operands: Consumer, accumulators: Producer) -> None:
+    def multiply(self, tiles: Any, operands: Consumer, accumulators: Producer) -> None:
         """The MMA warp. It fills an accumulator for each item of work or, to have them promoted, for each stage."""
         pdl_wait()
         tmem = self.memory.tmem.claim()
@@ -213,6 +226,8 @@ class _BlackwellGemm(GemmKernel):
 
         def add_next_stage(slot: Stage, accumulate: Value) -> None:
             stage = operands.wait()
+            if self.gather_warps:  # The tensor cores see what cp.async wrote only after this.
+                fence_proxy_async()
             tcgen05_mma(self._accumulator(tmem, slot), stage.tile(0), stage.tile(1), self.cluster, accumulate)
             operands.release()
 
@@ -232,17 +247,20 @@ class _BlackwellGemm(GemmKernel):
     def _accumulator(self, tmem: Value, slot: Stage) -> Accumulator:
         return Accumulator(self.config.tile, tmem + slot.index * self.config.tile[1])
 
-    def fill_scale_ring(self, tiles: TileScheduler, args: EpilogueArguments) -> None:
+    def help_to_load(self, tiles: Any, tensors: Tensors, args: EpilogueArguments, warp: Value) -> None:
         """Block scales have a ring of their own, since they are needed after their operands have gone."""
-        if self.scales is None or self.memory.scales is None:
-            return
-        producer = self.memory.scales.producer()
-        self.scales.load(tiles, producer, args)
-        producer.finish()
+        if self.scales and self.memory.scales:
+            with when(warp == self.roles.scales):
+                producer = self.memory.scales.producer()
+                self.scales.load(tiles, producer, args, self.scale_sources(tensors, args))
+                producer.finish()
+        if self.gather_warps:
+            with when((warp >= self.roles.gather) & (warp < self.roles.gather + self.gather_warps)):
+                self.gather_rows(tiles, self.memory.operands.producer(), tensors, warp - self.roles.gather)
 
     def store_tiles(
         self,
-        tiles: TileScheduler,
+        tiles: Any,
         accumulators: Consumer,
         tensors: Tensors,
         args: EpilogueArguments,
@@ -250,10 +268,10 @@ class _BlackwellGemm(GemmKernel):
         workspace: Value,
     ) -> None:
         """The epilogue warps, which empty one accumulator while the MMA warp fills the next."""
-        warp, output, quarter = warp_index(), Output(self.spec.epilogue, args), self.config.tile[0] // 4
+        warp, own, quarter = warp_index(), self.warp_columns // self.halves, self.config.tile[0] // 4
         rows = [(warp & 3) * quarter + row for row in range(0, quarter, self.fragment.rows)]
-        first = (warp >> 2) * self.warp_columns if self.roles.epilogue == 8 else 0
-        writer = TileWriter.open(output, self.fragment, self.memory.staging, tensors.out, warp)
+        first = (warp >> 2) * own if self.roles.epilogue == 8 else 0
+        writer, first_pass = self.open_writer(tensors, args, self.memory.staging, warp)
         scales = self.memory.scales.consumer() if self.memory.scales else None
         tmem = self.memory.tmem.address()
         pdl_wait()
@@ -261,26 +279,32 @@ class _BlackwellGemm(GemmKernel):
         for work in tiles:
             place = tiles.place(work.tile)
 
-            def prepare(column: Value, width: int, place: TileOrigin = place) -> Strips:
-                return writer.prepare([place.row + row for row in rows], place.column + column, width, place.batch)
+            def prepare(column: Value, width: int, place: TileOrigin = place) -> tuple[Strips, Any]:
+                where = [place.row + row for row in rows], place.column + column, width, place.batch
+                return writer.prepare(*where), first_pass and first_pass.prepare(*where)
 
             if self.spec.promote:
-                strips = prepare(first, self.warp_columns)
+                strips = prepare(first, own)
                 totals = self._promote(work, accumulators, scales, tmem, rows, first)
-                self._put(totals, strips, rows, first, work, params, workspace)
+                self._put(totals, *strips, rows, first, work, params, workspace)
             else:
                 sums, width = self._accumulator(tmem, accumulators.wait()), self.out_tile.shape[1]
-                for column in loop(first, first + self.warp_columns, width):
+                for column in loop(first, first + own, width):
                     strips = prepare(column, width)
-                    values = [sums.read(self.fragment, row, column, width) for row in rows]
-                    with when(column == first + self.warp_columns - width):
+                    values = [list(self._read(sums, row, column, width, width)) for row in rows]
+                    with when(column == first + own - width):
                         accumulators.release()
-                    self._put(values, strips, rows, column, work, params, workspace)
+                    self._put(values, *strips, rows, column, work, params, workspace)
             if self.can_reduce_in_cluster:
                 with when(params.cluster_splits > 1):
                     address = self._partials_address()
-                    self._add_cluster_splits(address, self.roles.epilogue, place, output, params.cluster_splits)
+                    self._add_cluster_splits(address, self.roles.epilogue, place, writer.output, params.cluster_splits)
         writer.finish()
+
+    def _read(self, sums: Accumulator, row: Value, first: Value, count: int, step: int) -> Iterator[Value]:
+        """A strip's sums in `count` columns of each half, read `step` columns at a time as they are asked for."""
+        columns = (half * self.out_columns + at for half in range(self.halves) for at in range(0, count, step))
+        return (x for at in columns for x in sums.read(self.fragment, row, first + at, step))
 
     def _promote(
         self, work: Work, accumulators: Consumer, scales: Consumer | None, tmem: Value, rows: list[Value], first: Value
@@ -297,8 +321,7 @@ class _BlackwellGemm(GemmKernel):
                 scales.release()
             sums = self._accumulator(tmem, accumulators.wait())
             for row, registers, factor in zip(rows, totals, factors, strict=True):
-                columns = range(0, self.warp_columns, _READ_COLUMNS)
-                parts = (x for at in columns for x in sums.read(self.fragment, row, first + at, _READ_COLUMNS))
+                parts = self._read(sums, row, first, self.warp_columns // self.halves, _READ_COLUMNS)
                 for i, part in enumerate(parts):
                     registers[i] += part * factor[i] if factor else part
             accumulators.release()
@@ -308,6 +331,7 @@ class _BlackwellGemm(GemmKernel):
         self,
         sums: Sequence[Sequence[Value]],
         strips: Strips,
+        fused: Any,
         rows: list[Value],
         column: Value,
         work: Work,
@@ -317,7 +341,9 @@ class _BlackwellGemm(GemmKernel):
         """Finishes and stores some columns of each strip, or saves them to be added to the other splits'."""
         with when(~work.is_split):
             for strip, values in enumerate(sums):
-                strips.store(strip, values)
+                strips.store(strip, fused.finish(strip, values) if fused else values)
+        if not self.can_split:
+            return
         with when(work.is_split & (params.cluster_splits == 1)):
             slot = self.workspace_slot(workspace, params.schedule, work.item, self.cluster.rank())
             for row, values in zip(rows, sums, strict=True):
@@ -330,3 +356,20 @@ class _BlackwellGemm(GemmKernel):
     def _partials_address(self) -> Value:
         """Each CTA of a cluster of splits has one item, so once its MMAs have finished its stages are free."""
         return shared_address(self.memory.operands.tile_offsets[0])
+
+
+@dataclass(frozen=True)
+class _FusedBlackwellGemm(FusedGemm, _BlackwellGemm):
+    """The same warps, with the scheduler, loads and first pass of a grouped or gated product."""
+
+    spec: FusedSpec
+    config: Config
+
+    def __post_init__(self) -> None:
+        if self.config.pair:
+            raise ValueError("Grouped and gated products do not run in pairs of CTAs. Pass pair=False.")
+        if self.quantizes:
+            raise NotImplementedError(
+                "On Blackwell the GEMM cannot write FP8 with scales. Drop quantize=, and call cutekit.quantize."
+            )
+        super().__post_init__()

@@ -152,6 +152,11 @@ class TileScheduler:
             tile, stride = minimum(item, s.whole) + split_tile, select(is_split, s.splits.value, 1)
             yield Work(item, tile, steps, split, stride, is_split, item == first, item + clusters < s.items)
 
+    def steps(self, work: Work, place: TileOrigin, depth: int) -> Iterator[tuple[Value, tuple[Value, Value]]]:
+        """The coordinates of each mainloop step, along K and in the batch, for stages of that `depth`."""
+        for index in loop(0, work.steps):
+            yield work.step(index) * depth, place.batch
+
     def place(self, tile: Value, rank: Value | None = None) -> TileOrigin:
         """Where a tile is, for the CTA of that rank or else for this one."""
         s = self.schedule

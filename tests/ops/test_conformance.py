@@ -40,6 +40,21 @@ def dequantized(x):
     return q.float() * scale
 
 
+def dequantized_both(x):
+    q, scale, q_t, scale_t = cutekit.quantize(x, "1x128", transpose="both")
+    return q.float() * scale + (q_t.float() * scale_t).T
+
+
+def quantized_product(a, w):
+    q, scale = cutekit.gemm(a, w, quantize="1x128")
+    return q.float() * scale
+
+
+def twelve_each(like):
+    """The offsets of two groups of 12 rows. As counts, the second is clamped to 12."""
+    return torch.arange(12, 36, 12, dtype=torch.int32, device=like.device)
+
+
 def softmax_attention(q, k, v):
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     return ((q @ k.mT / 8).softmax(-1) @ v).transpose(1, 2)
@@ -74,6 +89,36 @@ CASES = {
         flops=2 * 24 * 40 * 64,
         writes=True,
     ),
+    "gemm gated": Case(
+        lambda a, gate, up: cutekit.gemm(a, (gate, up), alpha=0.25, activation="swiglu"),
+        lambda a, gate, up: torch.nn.functional.silu(0.25 * a @ gate) * (0.25 * a @ up),
+        (*PRODUCT, PRODUCT[1]),
+        flops=4 * 24 * 40 * 64,
+        reverse_mode=True,
+    ),
+    "gemm quantize": Case(quantized_product, lambda a, w: a @ w, ((24, 64), (64, 48)), 2 * 24 * 48 * 64, 4e-2),
+    "grouped_gemm": Case(
+        lambda a, w: cutekit.grouped_gemm(a, w, twelve_each(a)),
+        lambda a, w: (a.unflatten(0, (2, 12)) @ w).flatten(0, 1),
+        ((24, 64), (2, 64, 40)),
+        flops=2 * 24 * 40 * 64,
+        reverse_mode=True,
+    ),
+    "grouped_gemm counts": Case(
+        lambda a, w, out: cutekit.grouped_gemm(a, w, counts=twelve_each(a), out=out),
+        lambda a, w, out: a @ w,
+        ((2, 12, 64), (2, 64, 40), (2, 12, 40)),
+        flops=2 * 24 * 40 * 64,
+        writes=True,
+    ),
+    "grouped_gemm along K": Case(
+        lambda a, b: cutekit.grouped_gemm(a.T, b, twelve_each(a)),
+        lambda a, b: a.unflatten(0, (2, 12)).mT @ b.unflatten(0, (2, 12)),
+        ((24, 64), (24, 40)),
+        flops=2 * 24 * 40 * 64,
+        reverse_mode=True,
+    ),
+    "quantize both": Case(dequantized_both, lambda x: 2 * x, ((24, 64),), tolerance=4e-2),
     "copy": Case(lambda x: cutekit.copy(x), lambda x: x, ((24, 40),), 0, 0, True, True, takes_negative_bit=False),
     "copy out": Case(
         lambda x, out: cutekit.copy(x, out),
@@ -280,5 +325,8 @@ def test_opcheck(case, device):
         case.call(*inputs(case, device))
     assert recorder.calls
     for function, args, kwargs in recorder.calls:
-        args = [x.clone().requires_grad_(case.reverse_mode) if isinstance(x, torch.Tensor) else x for x in args]
+        args = [
+            x.clone().requires_grad_(case.reverse_mode and x.is_floating_point()) if isinstance(x, torch.Tensor) else x
+            for x in args
+        ]
         assert set(torch.library.opcheck(function, args, kwargs).values()) == {"SUCCESS"}

@@ -54,7 +54,7 @@ BAD = {
     "gemm_sm90.Config": (TypeError, A, B, {"config": "fast"}),
     "config is {": (TypeError, A, B, {"config": {"tile": (128, 128)}}),
     "limit is 2147479552": (ValueError, ones(1, 8).expand(2**31, 8), ones(8, 1), {}),
-    "scale_a is torch.bfloat16": (TypeError, A8, B8, {"scale_a": ones(256, 1)}),
+    "scale_a is torch.uint8.*UE8M0": (TypeError, A8, B8, {"scale_a": ones(256, 1, dtype=torch.uint8)}),
     r"\(256, 1\) and \(1, 512\).*\(256, 3\) and \(3, 4\)": (ValueError, A8, B8, {"scale_a": ones(256, dtype=F32)}),
     r"are \(256, 3\) and \(4, 3\)": (
         ValueError,

@@ -130,3 +130,22 @@ def test_an_element_has_the_same_bits_anywhere_in_a_tile(per_block, tile):
     for shift in (16, 80, 144):
         column = 0 if per_block else shift
         assert torch.equal(product(shift, column), product(0, 0)[shift:, column:])
+
+
+def test_a_scale_for_each_row_of_both_operands_adds_into_float32(device):
+    """This is the weight gradient of FP8 training. The first tile's scales come in bulk, and the edge's one by one."""
+    a, b = operands(136, 200, 400, device, E4M3)
+    both = {"scale_a": scales(4, 136, device=device).T, "scale_b": scales(4, 200, device=device)}
+    total = torch.randn(136, 200, device=device)
+    expected = reference(a, b, c=total, **both)
+    assert error(cutekit.gemm(a, b, c=total, out=total, **both), expected) < 1e-3
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e8m0fnu], ids=str)
+def test_scales_as_checkpoints_hold_them(device, dtype):
+    a, b = operands(200, 264, 400, device, E4M3)
+    narrow = {name: x.to(dtype) for name, x in block_scales(200, 264, 400, device).items()}
+    wide = {name: x.float() for name, x in narrow.items()}
+    assert torch.equal(cutekit.gemm(a, b, **narrow), check(a, b, **wide))
+    row = scales(200, 1, device=device).to(dtype)
+    assert error(cutekit.gemm(a, b, scale_a=row), reference(a, b, scale_a=row.float())) < 3e-3

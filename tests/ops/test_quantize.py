@@ -168,3 +168,13 @@ def test_more_than_two_to_the_31_elements():
     for granularity in ("row", "1x128"):
         (q, scale), (last_q, last_scale) = (cutekit.quantize(y, granularity) for y in (x, x[-8:]))
         assert torch.equal(q[-8:].float(), last_q.float()) and torch.equal(scale[-8:], last_scale)
+
+
+@pytest.mark.only("sm90")
+@pytest.mark.parametrize("granularity", ["1x128", "128x128", "row", "column", "tensor"])
+def test_both_orientations_match_a_call_for_each(device, granularity):
+    x = torch.randn(2, 136, 264, device=device).bfloat16() * torch.rand(136, 1, device=device).bfloat16()
+    for given in (x, x.mT, x[..., :131, :])[: 3 if granularity == "1x128" else 1]:
+        expected = *cutekit.quantize(given, granularity), *cutekit.quantize(given, granularity, transpose=True)
+        for ours, theirs in zip(cutekit.quantize(given, granularity, transpose="both"), expected, strict=True):
+            assert ours.stride() == theirs.stride() and torch.equal(ours.float(), theirs.float())

@@ -6,16 +6,27 @@ Here A is (M, K) and B is (N, K), each with two batch modes after those.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from cutlass import Float32, Int32, Int64, const_expr, cute
 
 from cutekit._kernels.arguments import Arguments, example_arguments
 from cutekit._kernels.gemm.operands import Operands
-from cutekit._kernels.gemm.scales import SCALE_BLOCK, BlockScales, Side
-from cutekit.device.epilogue import Batch, Epilogue, EpilogueArguments, Matrix, Output, SplitKPartials, Strides, Terms
+from cutekit._kernels.gemm.scales import SCALE_BLOCK, BlockScales, ScaleSources, Side
+from cutekit.device.epilogue import (
+    Batch,
+    Epilogue,
+    EpilogueArguments,
+    Matrix,
+    Output,
+    SplitKPartials,
+    Staging,
+    Strides,
+    Terms,
+    TileWriter,
+)
 from cutekit.device.pipeline import Load, Producer
-from cutekit.device.ptx import ELEMENT_BYTES, Value, loop, minimum, select, when
+from cutekit.device.ptx import ELEMENT_BYTES, SharedMemory, Value, loop, minimum, select, when
 from cutekit.device.scheduler import Schedule, TileOrigin, TileScheduler, Work
 from cutekit.device.sync import (
     MAX_CLUSTER,
@@ -127,6 +138,11 @@ class Tensors(NamedTuple):
     b: TmaTensor
     out: TmaTensor | None
 
+    def prefetch_operands(self) -> None:
+        """Starts fetching the descriptors that the load warp uses."""
+        self.a.prefetch_descriptor()
+        self.b.prefetch_descriptor()
+
 
 @dataclass(frozen=True)
 class GemmKernel:
@@ -134,6 +150,7 @@ class GemmKernel:
 
     spec: GemmSpec
     config: Any
+    can_split: ClassVar[bool] = True
 
     def _check_promotion(self) -> None:
         if self.spec.promote and self.tile_k != SCALE_BLOCK:
@@ -193,6 +210,11 @@ class GemmKernel:
             for x, rows, axis in zip((self.spec.a, self.spec.b), (height, width // cluster.group), (1, 0), strict=True)
         )
 
+    @property
+    def stage_bytes(self) -> int:
+        """Bytes of A and B in each pipeline stage."""
+        return sum(load.matrix.bytes if load.matrix else load.plan.bytes_per_tile for load in self.loads)
+
     @cached_property
     def out_plan(self) -> Any:
         """The output's plan, if TMA stores it."""
@@ -204,15 +226,43 @@ class GemmKernel:
         return SplitKPartials(self.fragment, self.config.tile)
 
     @property
+    def halves(self) -> int:
+        """2 if a tile's columns are a gate's and then an up projection's, and else 1."""
+        return 1
+
+    @property
+    def out_columns(self) -> int:
+        """Columns of the output that one CTA's tile gives."""
+        return self.config.tile[1] // self.halves
+
+    @property
     def warp_columns(self) -> int:
         """Columns of the tile whose accumulators one warp holds."""
         return self.config.tile[1]
 
     @property
+    def ragged(self) -> str | None:
+        """In a grouped product, the mode that is cut into groups."""
+        return None
+
+    @property
+    def gather_warps(self) -> int:
+        """Warps that copy A's rows, if TMA does not."""
+        return 0
+
+    @property
+    def scheduler_bytes(self) -> int:
+        """The most shared memory that `allocate_scheduler` takes."""
+        return 0
+
+    @property
     def scales(self) -> BlockScales | None:
         """How block scales are loaded and applied, if there are any."""
-        (a, b), (rows, columns) = (self.spec.a.scale_rows, self.spec.b.scale_rows), self.config.tile
-        return BlockScales((Side.of(a, rows, rows), Side.of(b, columns, self.warp_columns))) if a and b else None
+        (a, b), rows, own = (self.spec.a.scale_rows, self.spec.b.scale_rows), self.config.tile[0], self.warp_columns
+        if not (a and b):
+            return None
+        sides = Side.of(a, rows, rows), *[Side.of(b, self.out_columns, own // self.halves)] * self.halves
+        return BlockScales(sides, own // self.halves, self.ragged is None, getattr(self.config, "variant", 0))
 
     @property
     def scale_words(self) -> int:
@@ -239,16 +289,7 @@ class GemmKernel:
         )
         out, terms = Matrix(at.out, params.out_strides), Terms(*map(Matrix, at.terms, params.term_strides))
         args = EpilogueArguments(params.rows, params.columns, out, terms, alpha, beta)
-        self.kernel(tensors, args, params, workspace).launch(  # type: ignore[attr-defined]
-            grid=(params.ctas, 1, 1),
-            block=(self.threads, 1, 1),
-            cluster=(params.cluster_splits if const_expr(self.can_reduce_in_cluster) else self.cluster.size, 1, 1),
-            smem=self.shared_bytes,
-            min_blocks_per_mp=self.ctas_per_sm,
-            preferred_smem_carveout=100,
-            use_pdl=True,
-            stream=stream,
-        )
+        self._launch(tensors, args, params, workspace, stream)
         schedule = params.schedule
         if (schedule.whole < schedule.items) & (params.cluster_splits == 1):
             split_tiles = (schedule.items - schedule.whole) // schedule.splits.value
@@ -263,6 +304,40 @@ class GemmKernel:
                 use_pdl=True,
                 stream=stream,
             )
+
+    def _launch(self, tensors: Any, args: EpilogueArguments, params: Any, workspace: Value, stream: Any) -> None:
+        self.kernel(tensors, args, params, workspace).launch(  # type: ignore[attr-defined]
+            grid=(params.ctas, 1, 1),
+            block=(self.threads, 1, 1),
+            cluster=(params.cluster_splits if self.can_reduce_in_cluster else self.cluster.size, 1, 1),
+            smem=self.shared_bytes,
+            min_blocks_per_mp=self.ctas_per_sm,
+            preferred_smem_carveout=100,
+            use_pdl=True,
+            stream=stream,
+        )
+
+    def allocate_scheduler(self, memory: SharedMemory, epilogue_warps: int, other_warps: int = 0) -> Any:
+        """What the scheduler keeps in shared memory, if anything. The subclass has `other_warps` that follow it."""
+        return None
+
+    def scheduler(self, params: GemmParams, shared: Any) -> Any:
+        """What the warps iterate over. `shared` is what `allocate_scheduler` returned."""
+        return TileScheduler(params.schedule, (self.config.tile[0], self.out_columns), self.cluster)
+
+    def open_writer(
+        self, tensors: Tensors, args: EpilogueArguments, staging: Staging | None, warp: Value
+    ) -> tuple[TileWriter, Any]:
+        """An epilogue warp's writer, and the `FirstPass` that its sums go through before that, if any."""
+        return TileWriter.open(Output(self.spec.epilogue, args), self.fragment, staging, tensors.out, warp), None
+
+    def scale_sources(self, tensors: Tensors, args: EpilogueArguments) -> ScaleSources:
+        """Where the block scales are."""
+        return ScaleSources((args.terms.scale_a, args.terms.scale_b))  # type: ignore[arg-type]
+
+    def gather_rows(self, tiles: Any, producer: Producer, tensors: Tensors, warp: Value) -> None:
+        """One of the `gather_warps`."""
+        raise NotImplementedError
 
     def load_tiles(self, tiles: TileScheduler, producer: Producer, tensors: Tensors, params: GemmParams) -> None:
         """The load warp."""

@@ -29,3 +29,43 @@ class Operands(NamedTuple):
 
 
 NAMES = Operands(*Operands._fields)
+
+
+class FusedOperands(NamedTuple):
+    """The same for a grouped, gated or quantising product. A plain one has its own shorter list, to save host time.
+
+    In a gated product, the operands that run along N are the gate's, and each has a twin of the same strides for the
+    up projection. `pre` receives the activation's argument. `offsets` has each group's end, or its count of rows.
+    """
+
+    a: Any
+    b: Any
+    out: Any = None
+    scale_a: Any = None
+    scale_b: Any = None
+    c: Any = None
+    bias: Any = None
+    b_up: Any = None
+    scale_b_up: Any = None
+    c_up: Any = None
+    bias_up: Any = None
+    offsets: Any = None
+    gather: Any = None
+    row_weights: Any = None
+    out_scale: Any = None
+    pre: Any = None
+    pre_up: Any = None
+
+    @property
+    def terms(self) -> Terms[Any]:
+        """Those that the epilogue reads."""
+        return Terms(*(getattr(self, name) for name in Terms._fields))
+
+    @property
+    def up_terms(self) -> Terms[Any]:
+        """The same for the up projection."""
+        return Terms(*(getattr(self, UP_TWINS.get(name, name)) for name in Terms._fields))
+
+
+FUSED_NAMES = FusedOperands(*FusedOperands._fields)
+UP_TWINS = {name: f"{name}_up" for name in Operands._fields if f"{name}_up" in FUSED_NAMES}

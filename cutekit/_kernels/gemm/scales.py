@@ -1,16 +1,18 @@
 """A GEMM's block scales: loaded from global memory into each pipeline stage, and applied to the accumulators."""
 
+import functools
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cutlass import Int64
+from cutlass import Int32, Int64
 
-from cutekit.device.epilogue import EpilogueArguments
+from cutekit.device.epilogue import Batch, EpilogueArguments, Matrix
 from cutekit.device.pipeline import BULK_WORDS, EmptyStage, Producer, Stage
-from cutekit.device.ptx import Registers, Value, load_words, loop, ptx, when
-from cutekit.device.scheduler import TileOrigin, TileScheduler, Work
+from cutekit.device.ptx import Registers, Value, load_words, loop, maximum, ptx, select, when
+from cutekit.device.scheduler import TileOrigin, Work
 from cutekit.device.sync import WARP, lane_index, pdl_wait
 from cutekit.device.tiles import Fragment
 
@@ -40,64 +42,132 @@ class Side(NamedTuple):
         return -(-self.words // BULK_WORDS) * BULK_WORDS
 
 
+class ScaleSources(NamedTuple):
+    """Each side's scales in global memory, indexed (group of rows, block of K).
+
+    `gathered` maps a row of a tile to A's own, or to -1. `has_scales` is false for work that must not read any.
+    """
+
+    matrices: Sequence[Matrix]
+    gathered: Callable[[Value, Batch], Value] | None = None
+    has_scales: Callable[[Any], Value] | None = None
+
+
 @dataclass(frozen=True)
 class BlockScales:
-    """A stage holds A's words and then B's. In global memory they are indexed (group of rows, block of K)."""
+    """A stage holds A's words, then B's, and then the up projection's if B has two halves.
 
-    sides: tuple[Side, Side]
+    A warp's sums cover `warp_columns` of each half. With `in_bulk`, aligned runs of scales take one copy each.
+    """
+
+    sides: tuple[Side, ...]
+    warp_columns: int
+    in_bulk: bool = True
+    variant: int = 0
 
     @property
     def words(self) -> int:
         """Side words in a stage."""
-        return self.sides[0].room + self.sides[1].room
+        return self._first_word(len(self.sides))
 
-    def load(self, tiles: TileScheduler, producer: Producer, args: EpilogueArguments) -> None:
+    @property
+    def is_outer_product(self) -> bool:
+        """Whether each row and each column has a scale of its own."""
+        return self.sides[0].scale_rows == self.sides[1].scale_rows == 1
+
+    def _first_word(self, side: int) -> int:
+        return sum(before.room for before in self.sides[:side])
+
+    def load(self, tiles: Any, producer: Producer, args: EpilogueArguments, sources: ScaleSources) -> None:
         """The scale-loading warp. It shares a warp scheduler with a math warp, so its loops issue few instructions."""
         pdl_wait()
-        fine = min((0, 1), key=lambda which: self.sides[which].scale_rows)
-        side, scales = self.sides[fine], _scale_matrices(args)[fine]
+        fine = [i for i, side in enumerate(self.sides) if side.scale_rows == 1]
         for work in tiles:
             place = tiles.place(work.tile)
-            first, rows = (place.row, place.column)[fine], (args.rows, args.columns)[fine]
-            start = scales.address_of(first, 0, place.batch)
-            is_aligned = (start | scales.strides.column) & 4 * BULK_WORDS - 1 == 0
-            is_one_run = is_aligned & (scales.strides.row == 4) & (rows - first >= side.tile_rows)
+            if not self.in_bulk:
+                self._load_item(work, place, producer, args, sources, in_bulk=())
+                continue
+            is_one_run = functools.reduce(operator.and_, (self._is_one_run(i, place, args, sources) for i in fine))
             with when(is_one_run):
-                self._load_item(work, place, producer, args, in_bulk=fine)
+                self._load_item(work, place, producer, args, sources, in_bulk=fine)
             with when(~is_one_run):
-                self._load_item(work, place, producer, args, in_bulk=None)
+                self._load_item(work, place, producer, args, sources, in_bulk=())
+
+    def _is_one_run(self, which: int, place: TileOrigin, args: EpilogueArguments, sources: ScaleSources) -> Value:
+        (first, rows), scales = _range(which, place, args), sources.matrices[which]
+        start = scales.address_of(first, 0, place.batch)
+        is_aligned = (start | scales.strides.column) & 4 * BULK_WORDS - 1 == 0
+        return is_aligned & (scales.strides.row == 4) & (rows - first >= self.sides[which].tile_rows)
 
     def _load_item(
-        self, work: Work, place: TileOrigin, producer: Producer, args: EpilogueArguments, in_bulk: int | None
+        self,
+        work: Work,
+        place: TileOrigin,
+        producer: Producer,
+        args: EpilogueArguments,
+        sources: ScaleSources,
+        in_bulk: Sequence[int],
     ) -> None:
-        """One bulk copy a step fetches the side `in_bulk`. Lanes copy any other's words, and zeros past the edge."""
-        starts, ends = (place.row, place.column), (args.rows, args.columns)
-        rows = [starts[i] + (0 if i == in_bulk else lane_index() * side.grain) for i, side in enumerate(self.sides)]
-        addresses, matrices = [Registers(1, Int64) for _ in self.sides], _scale_matrices(args)
-        for address, row, side, scales in zip(addresses, rows, self.sides, matrices, strict=True):
+        """One bulk copy a step fetches each side `in_bulk`. Lanes copy any other's words, and zeros past the edge."""
+        starts, ends = zip(*(_range(i, place, args) for i in range(len(self.sides))), strict=True)
+        if sources.has_scales:
+            ends = tuple(select(sources.has_scales(work), end, 0) for end in ends)
+        rows = [starts[i] + (0 if i in in_bulk else lane_index() * side.grain) for i, side in enumerate(self.sides)]
+        picked = None
+        if sources.gathered:
+            picked = [sources.gathered(rows[0] + at, place.batch) for at in range(0, self.sides[0].words, WARP)]
+            rows[0] = 0
+        addresses = [Registers(1, Int64, fill=None) for _ in self.sides]
+        for address, row, side, scales in zip(addresses, rows, self.sides, sources.matrices, strict=True):
             address[0] = scales.address_of(row // side.scale_rows, work.first_step, place.batch)
         for _ in loop(0, work.steps):
             with producer.fill_words() as stage:
-                for i, (side, address, scales) in enumerate(zip(self.sides, addresses, matrices, strict=True)):
-                    first_word = i * self.sides[0].room
-                    if i == in_bulk:
+                for i, (side, address, scales) in enumerate(zip(self.sides, addresses, sources.matrices, strict=True)):
+                    first_word = self._first_word(i)
+                    if i in in_bulk and self.variant & 1:
+                        for at in range(0, side.words, 128):
+                            own = at + 4 * lane_index()
+                            text = "@$2 cp.async.cg.shared.global [$0], [$1], 16;"
+                            ptx(
+                                text,
+                                stage.side_address(first_word + own),
+                                address[0] + Int64(4 * own),
+                                own < side.words,
+                            )
+                    elif i in in_bulk:
                         stage.load_words(first_word, address[0], side.words)
+                    elif picked and i == 0:
+                        _load_picked(stage, address[0], scales.strides.row, picked)
                     else:
                         _load_each(stage, side, first_word, address[0], scales.strides.row, ends[i] - rows[i])
                     address[0] += scales.strides.column * Int64(work.step_stride)
+                if self.variant & 1 and in_bulk:
+                    stage.expect_words()
 
-    def read(self, stage: Stage, fragment: Fragment, origin: tuple[Value, Value], count: int) -> Iterator[Value]:
-        """Loads the scales of a lane's `count` sums, the first of which is at `origin`. Iterating multiplies them."""
-        a_rows, b_rows = (side.grain for side in self.sides)
-        keys = [(down // a_rows, across // b_rows) for down, across in map(fragment.offset, range(count))]
-        first_a, first_b = origin[0] // a_rows, self.sides[0].room + origin[1] // b_rows
+    def read(
+        self, stage: Stage, fragment: Fragment, origin: tuple[Value, Value], count: int, first: int = 0
+    ) -> Iterator[Value]:
+        """Loads the scales of `count` of a lane's sums, from number `first` on. Iterating multiplies them.
+
+        The lane's very first sum is at `origin`.
+        """
+        a_rows, b_rows = (side.grain for side in self.sides[:2])
+        places = [
+            (down, *divmod(across, self.warp_columns))
+            for down, across in map(fragment.offset, range(first, first + count))
+        ]
+        keys = [(down // a_rows, self._first_word(1 + half) + across // b_rows) for down, half, across in places]
+        first_a, first_b = origin[0] // a_rows, origin[1] // b_rows
         a = {i: load_words("shared", stage.side_address(first_a + i), 1)[0] for i in sorted({i for i, _ in keys})}
-        b = {j: load_words("shared", stage.side_address(first_b + j), 1)[0] for j in sorted({j for _, j in keys})}
+        run, b = 2 if self.is_outer_product else 1, {}
+        for j in sorted({j for _, j in keys})[::run]:
+            b |= dict(enumerate(load_words("shared", stage.side_address(first_b + j), run), j))
         return (a[i] * b[j] for i, j in keys)
 
 
-def _scale_matrices(args: EpilogueArguments) -> tuple[Any, Any]:
-    return args.terms.scale_a, args.terms.scale_b
+def _range(side: int, place: TileOrigin, args: EpilogueArguments) -> tuple[Value, Value]:
+    """Where a side's rows start in this tile, and where they end in the matrix."""
+    return (place.column, args.columns) if side else (place.row, args.rows)
 
 
 def _load_each(stage: EmptyStage, side: Side, first_word: int, address: Value, stride: Value, rows_left: Value) -> None:
@@ -110,3 +180,11 @@ def _load_each(stage: EmptyStage, side: Side, first_word: int, address: Value, s
             # A running address, hidden from the compiler, which would keep each one in registers and spill.
             (address,) = ptx("add.s64 $0, $0, $1;", stride * WARP, updates=[address])
         stage.expect_words()
+
+
+def _load_picked(stage: EmptyStage, address: Value, stride: Value, rows: Sequence[Value]) -> None:
+    """A's words, from this lane's `rows` of the column at `address`."""
+    for at, row in enumerate(rows):
+        (own,) = ptx("mad.wide.u32 $0, $1, $2, $3;", maximum(row, 0), Int32(stride), address, returns=[Int64])
+        stage.load_word(at * WARP + lane_index(), own, row >= 0)
+    stage.expect_words()

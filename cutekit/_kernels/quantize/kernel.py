@@ -1,18 +1,17 @@
 """The kernel that turns a tensor into FP8 and scales. A CTA holds one tile in registers, so it reads it only once."""
 
-import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from cutlass import Float32, Int32, Int64, cute
 
 from cutekit._kernels.arguments import Arguments, example_arguments
+from cutekit._kernels.quantize.scaling import divide_exactly, largest_magnitude, scale_for
 from cutekit.device.epilogue import Matrix, Strides
 from cutekit.device.ptx import (
     ELEMENT_BYTES,
-    PTX_TYPES,
     Value,
     fabs,
     load_words,
@@ -27,18 +26,22 @@ from cutekit.device.ptx import (
 from cutekit.device.scheduler import FastDivmod
 from cutekit.device.sync import WARP, pdl_launch_dependents, pdl_wait, thread_index
 
-_LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
 VECTOR = 8  # elements
-_SCALE_RANGE = 2.0**-126, 2.0**126  # within which a scale and its reciprocal are both normal numbers
 
 
 class Operands(NamedTuple):
-    """The tensors of a call, or their addresses. `maxima` holds each group's amax between two launches."""
+    """The tensors of a call, or their addresses. `maxima` holds each group's amax between two launches.
+
+    The last three are the same for the transposed input, if one pass is to give both.
+    """
 
     x: Any
     q: Any = None
     scale: Any = None
     maxima: Any = None
+    q_t: Any = None
+    scale_t: Any = None
+    maxima_t: Any = None
 
 
 class QuantizeParams(NamedTuple):
@@ -46,7 +49,7 @@ class QuantizeParams(NamedTuple):
 
     rows: Value
     columns: Value
-    strides: Sequence[Strides]  # of the input, the output and the scales
+    strides: Sequence[Strides]  # of the input, and then of each output and its scales
     tiles: Sequence[FastDivmod]  # across, down, and along the inner batch
     ctas: Value
 
@@ -88,12 +91,22 @@ class _Word(NamedTuple):
     places: tuple[tuple[int, int], ...]
 
 
+class _Place(NamedTuple):
+    """As (row, column): a CTA's tile, a thread's first element, and the extents that are left from there."""
+
+    tile: tuple[Value, Value]
+    first: tuple[Value, Value]
+    left: tuple[Value, Value]
+    batch: Any
+
+
 @dataclass(frozen=True)
 class Quantize:
     """Each tile has a scale or, with `by_row`, each of its rows has.
 
     A scale that spans several tiles takes two launches: "measure" raises `maxima`, which start as zeros, and "apply"
-    reads them. Otherwise one launch does "both".
+    reads them. Otherwise one launch does "both". `with_transpose` also quantises the transposed tile, from the same
+    registers, for which each thread must hold 8×8 elements.
     """
 
     source: str
@@ -101,32 +114,46 @@ class Quantize:
     tiling: Tiling
     by_row: bool
     phase: Literal["measure", "apply", "both"]
+    with_transpose: bool = False
+    _is_transposed: bool = False  # Such a one only works on the registers of another.
+
+    @property
+    def _orientations(self) -> list["Quantize"]:
+        if not self.with_transpose:
+            return [self]
+        tiling = Tiling(0, self.tiling.warps[::-1], WARP // self.tiling.lanes_across, VECTOR, 1)
+        return [self, replace(self, tiling=tiling, with_transpose=False, _is_transposed=True)]
+
+    @property
+    def _shared_bytes(self) -> int:
+        return 4 * self.tiling.tile[0] * self.tiling.warps[1] if self.by_row else 4 * WARP
 
     def arguments(self) -> tuple[Any, ...]:
         """Examples of the run-time arguments."""
         count = Int32(0)
-        params = QuantizeParams(count, count, (Strides.example(),) * 3, (FastDivmod.example(),) * 3, count)
+        strides = (Strides.example(),) * (1 + 2 * len(self._orientations))
+        params = QuantizeParams(count, count, strides, (FastDivmod.example(),) * 3, count)
         return example_arguments(Operands, (), params)
 
     @cute.jit
     def __call__(self, *arguments: Any) -> None:
         addresses, _, params, _, stream = Arguments.of(Operands, arguments)
         threads = self.tiling.threads[0] * self.tiling.threads[1]
-        self.kernel(*addresses, params).launch(
+        self.kernel(addresses[: 1 + 3 * len(self._orientations)], params).launch(
             grid=(params.ctas, 1, 1),
             block=(threads, 1, 1),
-            smem=4 * self.tiling.tile[0] * self.tiling.warps[1] if self.by_row else 4 * WARP,
+            smem=sum([each._shared_bytes for each in self._orientations]),
             use_pdl=True,
             stream=stream,
         )
 
     @cute.kernel
-    def kernel(self, x: Int64, out: Int64, scales: Int64, maxima: Int64, params: Any) -> None:
-        self._convert_tile(x, out, scales, maxima, params)
+    def kernel(self, addresses: Any, params: Any) -> None:
+        self._convert_tile(Operands(*addresses), params)
 
     kernel.set_name_prefix("cutekit_quantize", remove_cutlass_symbol=True, keep_mangled_name=False)
 
-    def _convert_tile(self, x: Value, out: Value, scales: Value, maxima: Value, params: QuantizeParams) -> None:
+    def _convert_tile(self, at: Operands, params: QuantizeParams) -> None:
         tiling, index = self.tiling, cute.arch.block_idx()[0]
         pdl_launch_dependents()
         # The second pass runs backwards, to start on what the first left in L2.
@@ -137,30 +164,46 @@ class Quantize:
         column = tile_column * tiling.tile[1] + across * tiling.run
         left = params.rows - row, params.columns - column
         pdl_wait()
-        words = self._load(Matrix(x, params.strides[0]).address_of(row, column, batch), params.strides[0], left)
+        words = self._load(Matrix(at.x, params.strides[0]).address_of(row, column, batch), params.strides[0], left)
+        place = _Place((tile_row, tile_column), (row, column), left, batch)
+        self._convert(words, place, at[1:4], params.strides[1:3], 0)
+        for other in self._orientations[1:]:
+            words = [_Word(bits, tuple(at[::-1] for at in places)) for bits, places in words]
+            place = _Place(place.tile[::-1], place.first[::-1], left[::-1], batch)
+            other._convert(words, place, at[4:], params.strides[3:], self._shared_bytes)
 
+    def _convert(
+        self, words: Sequence[_Word], place: _Place, outputs: Sequence[Value], strides: Sequence[Strides], scratch: int
+    ) -> None:
+        """`outputs` are the addresses of the values, scales and maxima. `scratch` is an offset in shared memory."""
+        tiling, (out, scales, maxima), ((tile_row, tile_column), (row, column), left, batch) = (
+            self.tiling,
+            outputs,
+            place,
+        )
+        across = self._thread()[1]
         groups = range(tiling.height if self.by_row else 1)
-        first = Matrix(Int64(0), params.strides[2]).address_of(row if self.by_row else tile_row, tile_column, batch)
-        offsets = [first + Int64(group) * params.strides[2].row for group in groups]
+        first = Matrix(Int64(0), strides[1]).address_of(row if self.by_row else tile_row, tile_column, batch)
+        offsets = [first + Int64(group) * strides[1].row for group in groups]
         exists = [left[0] > group if self.by_row else True for group in groups]
         leads = across == 0 if self.by_row else thread_index() == 0
         if self.phase == "apply":
             largest = [load_words("global", maxima + offsets[g], 1, only_if=exists[g])[0] for g in groups]
             leads &= (tile_column == 0) & (self.by_row or tile_row == 0)
         else:
-            largest = self._across_threads(self._largest(words))
+            largest = self._across_threads(self._largest(words), scratch)
         if self.phase == "measure":
             for g in groups:  # As integers, magnitudes keep their order, and NaN comes last.
                 bits = largest[g].bitcast(Int32)
                 ptx("@$2 red.global.max.u32 [$0], $1;", maxima + offsets[g], bits, leads & exists[g])
             return
-        factors = [self._scale(magnitude) for magnitude in largest]
+        factors = [scale_for(magnitude, self.target) for magnitude in largest]
         for g in groups:
             # An infinite scale makes all that is computed from this group infinite or NaN, as the input would.
             scale = select(largest[g] == math.inf, largest[g], factors[g])
             store_words("global", scales + offsets[g], [scale], leads & exists[g])
-        start = Matrix(out, params.strides[1]).address_of(row, column, batch)
-        self._store(words, factors, start, params.strides[1].row, left)
+        start = Matrix(out, strides[0]).address_of(row, column, batch)
+        self._store(words, factors, start, strides[0].row, left)
 
     def _thread(self) -> tuple[Value, Value]:
         """This thread's row and column in the grid of threads."""
@@ -170,7 +213,10 @@ class Quantize:
             lane_row, lane_column = lane % (WARP // lanes), lane // (WARP // lanes)
         else:
             lane_row, lane_column = lane // lanes, lane % lanes
-        return warp // warps * (WARP // lanes) + lane_row, warp % warps * lanes + lane_column
+        down, across = warp // warps, warp % warps
+        if self._is_transposed:
+            down, across = warp % self.tiling.warps[0], warp // self.tiling.warps[0]
+        return down * (WARP // lanes) + lane_row, across * lanes + lane_column
 
     def _run_starts(self) -> list[tuple[int, int]]:
         step = self.tiling.threads[1] * self.tiling.run
@@ -199,11 +245,13 @@ class Quantize:
             alike.setdefault(tuple(row * self.by_row for row, _ in word.places), []).append(word.bits)
         candidates: dict[int, list[Value]] = {}
         for groups, registers in alike.items():
-            for group, value in zip(groups, pairs.decode([_fold(registers, self.source)], self.source), strict=False):
+            for group, value in zip(
+                groups, pairs.decode([largest_magnitude(registers, self.source)], self.source), strict=False
+            ):
                 candidates.setdefault(group, []).append(value)
-        return [fabs(_fold(candidates[g])) for g in sorted(candidates)]
+        return [fabs(largest_magnitude(candidates[g])) for g in sorted(candidates)]
 
-    def _across_threads(self, largest: list[Value]) -> list[Value]:
+    def _across_threads(self, largest: list[Value], scratch: int) -> list[Value]:
         """The largest in each group, in every thread that has a part of it."""
         tiling = self.tiling
         lanes = tiling.lanes_across if self.by_row else WARP
@@ -213,21 +261,17 @@ class Quantize:
         if warps == 1:
             return largest
         down, across = self._thread() if self.by_row else (0, thread_index())
-        slots = [shared_address(4 * warps * (group * tiling.threads[0] + down)) for group in range(len(largest))]
+        slots = [
+            shared_address(scratch + 4 * warps * (group * tiling.threads[0] + down)) for group in range(len(largest))
+        ]
         for slot, value in zip(slots, largest, strict=True):
             store_words("shared", slot + 4 * (across // lanes), [value], across % lanes == 0)
         ptx("bar.sync 0;")
         count = min(4, warps & -warps)
         return [
-            _fold([x for i in range(0, warps, count) for x in load_words("shared", slot + 4 * i, count)])
+            largest_magnitude([x for i in range(0, warps, count) for x in load_words("shared", slot + 4 * i, count)])
             for slot in slots
         ]
-
-    def _scale(self, magnitude: Value) -> Value:
-        scale = _divide(magnitude, Float32(_LARGEST[self.target]), Float32(1 / _LARGEST[self.target]))
-        for bound, name in zip(_SCALE_RANGE, ("max", "min"), strict=True):
-            scale = ptx(f"{name}.NaN.f32 $0, $1, $2;", scale, Float32(bound), returns=[Float32])[0]
-        return select(magnitude == 0.0, 1.0, scale)
 
     def _store(self, words: Sequence[_Word], scales: Sequence[Value], start: Value, pitch: Value, left: Any) -> None:
         held = {place: (word.bits, i) for word in words for i, place in enumerate(word.places)}
@@ -235,7 +279,7 @@ class Quantize:
         for row, column in self._run_starts():
             group = row * self.by_row
             values = [pairs.decode([bits], self.source)[i] for bits, i in (held[row, column + x] for x in range(run))]
-            scaled = [_divide(value, scales[group], inverses[group]) for value in values]
+            scaled = [divide_exactly(value, scales[group], inverses[group]) for value in values]
             if run == 1:
                 packed = pairs.encode(scaled * 2, self.target)
             else:
@@ -245,27 +289,9 @@ class Quantize:
             store_words("global", start + Int64(row) * pitch + column, packed, inside, min(32, 8 * run))
 
 
-def _fold(registers: Sequence[Value], dtype: str = "float32") -> Value:
-    """The largest magnitude, with any sign, or NaN."""
-    text = f"max.NaN.xorsign.abs.{PTX_TYPES[dtype]}{'x2' * (dtype != 'float32')} $0, $1, $2;"
-    return functools.reduce(lambda x, y: ptx(text, x, y, returns=[type(x)])[0], registers)
-
-
 def _across_lanes(magnitude: Value, lanes: int, step: int) -> Value:
     """The largest among `lanes` lanes that are `step` apart."""
     if lanes == WARP:
         text = "redux.sync.max.u32 $0, $1, 0xffffffff;"
         return ptx(text, magnitude.bitcast(Int32), returns=[Int32])[0].bitcast(Float32)
-    return warp_reduce(lambda x, y: _fold([x, y]), magnitude, lanes, step)
-
-
-def _divide(x: Value, divisor: Value, inverse: Value) -> Value:
-    """`x / divisor`. One correction makes an exact quotient exact, so that ties round as after a true division.
-
-    For an infinite `x` the remainder is NaN, which the `min` replaces.
-    """
-    text = (
-        "{ .reg .f32 q, r; mul.rn.f32 q, $1, $3; neg.f32 r, $1; fma.rn.f32 r, q, $2, r; min.f32 r, r, 0f7F7FFFFF; "
-        "neg.f32 r, r; fma.rn.f32 $0, r, $3, q; }"
-    )
-    return ptx(text, x, divisor, inverse, returns=[Float32])[0]
+    return warp_reduce(lambda x, y: largest_magnitude([x, y]), magnitude, lanes, step)

@@ -10,30 +10,32 @@ from cutekit._kernels.gemm.base import GemmConfig
 from cutekit._kernels.gemm.operands import NAMES, Operands
 from cutekit.ops._call_path import needs_dispatcher
 from cutekit.ops._tensors import as_number, check_dense
-from cutekit.ops.gemm import _operator
+from cutekit.ops.gemm import _operator, fused
 from cutekit.ops.gemm._checks import SCALES
 from cutekit.ops.gemm._choice import GEMM
 
+Halves = Tensor | tuple[Tensor, Tensor]
 _OUT = Operands._fields.index("out")
 _OR_A_SCALE = ", or a float32 tensor as scale_a or scale_b"
 
 
 def gemm(
     a: Tensor,
-    b: Tensor,
+    b: Halves,
     *,
-    out: Tensor | None = None,
+    out: Tensor | tuple[Tensor, Tensor] | None = None,
     out_dtype: torch.dtype | None = None,
-    c: Tensor | None = None,
+    c: Halves | None = None,
     alpha: float = 1.0,
     beta: float = 1.0,
-    bias: Tensor | None = None,
+    bias: Halves | None = None,
     activation: str | Callable[[Any], Any] | None = None,
     scale_a: Tensor | float | None = None,
-    scale_b: Tensor | float | None = None,
+    scale_b: Halves | float | None = None,
     fast_accum: bool = False,
     config: GemmConfig | str | None = None,
-) -> Tensor:
+    quantize: str | None = None,
+) -> Any:
     """Returns `activation(alpha * a @ b + beta * c + bias)`, summed in float32 or wider and rounded once.
 
     Args:
@@ -43,12 +45,18 @@ def gemm(
         out_dtype: float16, bfloat16 or float32, except that float64 operands give float64. The default is the
             operands' type, or bfloat16 for FP8.
         c, bias: anything that broadcasts to the result. With `beta=0`, `c` is not read.
-        activation: "relu", "gelu", "gelu_tanh", "silu", or a DSL function from one Float32 to another.
-        scale_a, scale_b: float32 factors of `a` and `b`: scalars; (M, 1) and (1, N); or, for FP8,
-            (M, ⌈K/128⌉) and (⌈K/128⌉, ⌈N/128⌉).
+        activation: "relu", "gelu", "gelu_tanh", "silu", or a DSL function from one Float32 to another. With
+            "swiglu", "geglu" or "geglu_tanh", `b`'s columns are [gate | up] and the result is half as wide; `b`, `c`,
+            `bias` and `scale_b` may then each be a pair of tensors, `(gate, up)`.
+        scale_a, scale_b: factors of `a` and `b`: scalars; (M, 1) and (1, N); or, for FP8, (M, ⌈K/128⌉) with
+            (⌈K/128⌉, ⌈N/128⌉) or (⌈K/128⌉, N).
         fast_accum: leaves FP8 sums in the tensor cores, which lose accuracy as K grows.
         config: None for the cost model's choice, "autotune", or a `cutekit.gemm_sm90.Config` or its sm100 twin.
+        quantize: "1x128" returns `(q, scale)` in FP8 instead, as `cutekit.quantize` would. `out` is then such a pair.
     """
+    if fused.is_fused(b, activation, quantize):
+        options = out_dtype, activation, fast_accum, config, quantize
+        return fused.dense(gemm, (a, b, out, scale_a, scale_b, c, bias), alpha, beta, options)
     given = a, b, out, scale_a, scale_b, c, bias  # the `Operands`, as a plain tuple, which is quicker to make
     if type(alpha) is type(beta) is float and (beta or c is None):
         power, factor = (0, alpha) if alpha == 1.0 else _operator.split_alpha(alpha, getattr(a, "dtype", None))

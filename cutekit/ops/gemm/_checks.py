@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cutekit._kernels.gemm.fusion import GATES
 from cutekit._kernels.gemm.operands import Operands
 from cutekit._kernels.gemm.scales import SCALE_BLOCK
 from cutekit.device.epilogue import ACTIVATIONS, Terms
@@ -14,6 +15,7 @@ from cutekit.ops._tensors import FP8_TYPES, HALF_TYPES, common_device
 _OUTPUT_TYPES = (*HALF_TYPES, torch.float32)
 _UNMIXED_TYPES = (*_OUTPUT_TYPES, torch.float64)
 SCALES = ("scale_a", "scale_b")
+_SCALE_TYPES = (torch.float32, *HALF_TYPES, torch.float8_e8m0fnu)
 MAX_EXTENT = 2**31 - 2**12  # TMA's coordinates are int32, and the last cluster's tiles reach past the edge.
 
 
@@ -32,11 +34,11 @@ class Result(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    block_scaled: bool
+    scale_rows: tuple[int, int] | None  # of A and of B that share a block scale
 
 
-def check(inputs: Operands, out_dtype: torch.dtype | None, activation: Any) -> Result:
-    """Raises unless the arguments make a product."""
+def check(inputs: Operands, out_dtype: torch.dtype | None, activation: Any, scales_any_type: bool = False) -> Result:
+    """Raises unless the arguments make a product. Block scales are for FP8, unless `scales_any_type`."""
     a, b, out = inputs.a, inputs.b, inputs.out
     common_device(inputs._asdict())
     shape, dtype = _product_shape(a, b), _output_type(a, b, out, out_dtype)
@@ -54,12 +56,16 @@ def check(inputs: Operands, out_dtype: torch.dtype | None, activation: Any) -> R
                 f"Pass one of shape {shape[-1:]} or {shape}."
             )
     _check_activation(activation)
-    return Result(shape, dtype, _check_scales(inputs, shape))
+    scale_rows = _check_scales(inputs, shape)
+    if scale_rows and a.dtype not in FP8_TYPES and not (scales_any_type and a.dtype in HALF_TYPES):
+        raise TypeError(f"Block scales are for FP8 operands, and these are {a.dtype}. Quantise them first.")
+    return Result(shape, dtype, scale_rows)
 
 
 def _check_activation(activation: Any) -> None:
     if not (activation is None or callable(activation) or isinstance(activation, str) and activation in ACTIVATIONS):
-        raise ValueError(f"Unknown activation {activation!r}. Use one of {_names(ACTIVATIONS)}, or a DSL function.")
+        known = _names([*ACTIVATIONS, *GATES])
+        raise ValueError(f"Unknown activation {activation!r}. Use one of {known}, or a DSL function.")
     module = getattr(activation, "__module__", None) or ""
     if isinstance(activation, torch.nn.Module) or module.partition(".")[0] == "torch":
         raise TypeError(
@@ -95,18 +101,20 @@ def _output_type(a: Tensor, b: Tensor, out: Tensor | None, out_dtype: torch.dtyp
     dtype = out.dtype if out is not None else out_dtype or (torch.bfloat16 if is_fp8 else a.dtype)
     allowed = (torch.float64,) if a.dtype == torch.float64 else _OUTPUT_TYPES
     if dtype not in allowed:
-        raise TypeError(f"The output cannot be {dtype!r}. For {a.dtype} operands use one of {_names(allowed)}.")
+        hint = ' For FP8 with scales, pass quantize="1x128".' * (dtype in FP8_TYPES)
+        raise TypeError(f"The output cannot be {dtype!r}. For {a.dtype} operands use one of {_names(allowed)}.{hint}")
     return dtype
 
 
-def _check_scales(inputs: Operands, shape: tuple[int, ...]) -> bool:
-    """Whether the scales are per block. Where a shape has two readings, they give the same product."""
+def _check_scales(inputs: Operands, shape: tuple[int, ...]) -> tuple[int, int] | None:
+    """`Result.scale_rows`. Where a shape has two readings, they give the same product."""
     *batch, m, n = shape
     k_blocks, n_blocks = ((extent + SCALE_BLOCK - 1) // SCALE_BLOCK for extent in (inputs.a.shape[-1], n))
     scales = inputs.scale_a, inputs.scale_b
     for name, scale in zip(SCALES, scales, strict=True):
-        if scale is not None and scale.dtype != torch.float32:
-            raise TypeError(f"{name} is {scale.dtype}. Convert it to torch.float32.")
+        if scale is not None and scale.dtype not in _SCALE_TYPES:
+            hint = " If it holds UE8M0 exponents, pass its .view(torch.float8_e8m0fnu)." * (scale.dtype == torch.uint8)
+            raise TypeError(f"{name} is {scale.dtype}. Convert it to one of {_names(_SCALE_TYPES)}.{hint}")
 
     def has(scale: Tensor | None, *matrix: int) -> bool:
         return scale is not None and tuple(scale.shape[-2:]) == matrix and _broadcasts(scale.shape[:-2], batch)
@@ -115,15 +123,14 @@ def _check_scales(inputs: Operands, shape: tuple[int, ...]) -> bool:
         return scale is None or tuple(scale.shape) in ((), (1,)) or has(scale, 1, 1)
 
     if (is_scalar(scales[0]) or has(scales[0], m, 1)) and (is_scalar(scales[1]) or has(scales[1], 1, n)):
-        return False
-    if has(scales[0], m, k_blocks) and has(scales[1], k_blocks, n_blocks):
-        if inputs.a.dtype not in FP8_TYPES:
-            raise TypeError(f"Block scales are for FP8 operands, and these are {inputs.a.dtype}. Quantise them first.")
-        return True
+        return None
+    for columns, sharing in ((n_blocks, SCALE_BLOCK), (n, 1)):
+        if has(scales[0], m, k_blocks) and has(scales[1], k_blocks, columns):
+            return 1, sharing
     given = " and ".join("a scalar" if scale is None else str(tuple(scale.shape)) for scale in scales)
     raise ValueError(
         f"scale_a and scale_b are {given}. For this product pass scalars; {(m, 1)} and {(1, n)} for rows and columns; "
-        f"or {(m, k_blocks)} and {(k_blocks, n_blocks)} for blocks."
+        f"or {(m, k_blocks)} and {(k_blocks, n_blocks)} for blocks, with {(k_blocks, n)} for a scale in each column."
     )
 
 

@@ -17,7 +17,7 @@ from cutekit.ops.gemm import _warps, heuristics
 from cutekit.ops.gemm._checks import Options, check
 from cutekit.ops.gemm._launch import tma_launch
 from cutekit.ops.gemm._problem import Problem
-from cutekit.ops.gemm._repack import needs_repacking, repacked
+from cutekit.ops.gemm._repack import narrow_scales, needs_repacking, repacked
 from cutekit.runtime import Target
 from cutekit.runtime._tune import fastest
 
@@ -57,6 +57,8 @@ def select(tensors: Operands, options: Options, target: Target) -> Selection:
         )
     if 0 in out.shape:
         return Selection(problem, out)
+    if scales := narrow_scales(tensors, bool(problem.scale_rows)):
+        return Selection(problem, out, scales)
     if _warps.takes(problem, config):
         return Selection(problem, out, (), *_warps.select(problem, config, target.sm_count, torch_allows_tf32()))
     if repack := needs_repacking(problem):

@@ -10,7 +10,7 @@ from cutekit.ops._dispatcher import Args
 
 COVERED = ("a", "b", "c", "bias")
 _FLOAT16_TOP = 15  # A gradient is scaled to lie under 2 to this power before it is rounded to float16.
-_SLOPES = {
+SLOPES = {
     "gelu": lambda grad, x: torch.ops.aten.gelu_backward(grad, x),
     "gelu_tanh": lambda grad, x: torch.ops.aten.gelu_backward(grad, x, approximate="tanh"),
     "silu": lambda grad, x: grad * torch.sigmoid(x) * (1 + x * torch.sigmoid(-x)),
@@ -32,7 +32,7 @@ def _through_activation(gemm: Gemm, saved: Args, change: Tensor) -> Tensor:
     if saved.activation == "relu":
         return torch.ops.aten.threshold_backward(change, saved.output.to(change.dtype), 0)
     argument = gemm(saved.a, saved.b, None, None, saved.c, saved.bias, saved.alpha, saved.beta, change.dtype)
-    return _SLOPES[saved.activation](change, argument)
+    return SLOPES[saved.activation](change, argument)
 
 
 def backward(gemm: Gemm, saved: Args, needs: set[str], grad: Tensor) -> dict[str, Tensor]:
@@ -44,12 +44,12 @@ def backward(gemm: Gemm, saved: Args, needs: set[str], grad: Tensor) -> dict[str
         grads["b"] = _product_like(gemm, saved.b, saved.a.mT, grad, saved.alpha)
     for name, factor in (("c", saved.beta), ("bias", 1.0)):
         if name in needs:
-            summed = _sum_to(grad, *saved.likes[name])
+            summed = sum_to(grad, *saved.likes[name])
             grads[name] = summed if factor == 1.0 else summed * factor
     return grads
 
 
-def _sum_to(grad: Tensor, shape: Any, dtype: torch.dtype) -> Tensor:
+def sum_to(grad: Tensor, shape: Any, dtype: torch.dtype) -> Tensor:
     """Sums over the dimensions that an addend was broadcast along, in a type as wide as the addend's."""
     extra, dtype = grad.dim() - len(shape), torch.promote_types(grad.dtype, dtype)
     dims = [dim for dim in range(grad.dim()) if dim < extra or shape[dim - extra] == 1]

@@ -9,9 +9,10 @@ from torch import Tensor
 from cutekit import gemm_warps, tma
 from cutekit._kernels.gemm.base import GemmConfig
 from cutekit._kernels.gemm.operands import NAMES, Operands
+from cutekit.ops.gemm import fused
 from cutekit.ops.gemm._api import as_matrices, gemm, normalize
 from cutekit.ops.gemm._checks import Options
-from cutekit.ops.gemm._choice import AUTOTUNE, Selection, select
+from cutekit.ops.gemm._choice import AUTOTUNE, select
 from cutekit.ops.gemm._operator import split_alpha
 from cutekit.ops.gemm._repack import repacked
 from cutekit.runtime import target_for
@@ -44,13 +45,18 @@ def explain_gemm(a: Tensor, b: Tensor, **keywords: Any) -> GemmChoice:
     bound = inspect.signature(gemm).bind(a, b, **keywords)
     bound.apply_defaults()
     given = bound.arguments
+    if fused.is_fused(b, given["activation"], given["quantize"]):
+        return _explain_fused(given)
     tensors, alpha, _ = normalize(Operands._make(given[name] for name in NAMES), given["alpha"], given["beta"])
     tensors, target = as_matrices(tensors)[0], target_for(a.device)
     power = split_alpha(alpha, a.dtype)[0]
     options = Options(given["out_dtype"], given["activation"], given["fast_accum"], given["config"], power)
     chosen = select(tensors, options, target)
-    if repack := chosen.repack:
-        chosen = select(repacked(tensors, repack, bool(chosen.problem.scale_rows), copies=False), options, target)
+    repack: tuple[str, ...] = ()
+    while chosen.repack:
+        repack += chosen.repack
+        tensors = repacked(tensors, chosen.repack, bool(chosen.problem.scale_rows), copies=False)
+        chosen = select(tensors, options, target)
     if chosen.launch is None:
         raise ValueError(f"The product has shape {chosen.out.shape}, so gemm launches nothing. Ask about a larger one.")
 
@@ -58,13 +64,24 @@ def explain_gemm(a: Tensor, b: Tensor, **keywords: Any) -> GemmChoice:
     reasons = [f"M, N, K = {problem.m}, {problem.n}, {problem.k} in {problem.batch_count} batches on {target.name}"]
     if isinstance(chosen.config, gemm_warps.Config):
         return GemmChoice(chosen.config, {}, (), 0, (*reasons, *_about_warps(chosen.launch)))
-    reasons += [f"TMA cannot load {name} as it lies, so it is repacked first" for name in repack]
+    reasons += [f"TMA cannot load {name} as it lies, so it is repacked first" for name in repack if name in "ab"]
+    reasons += [f"{name} is converted to float32 first" for name in repack if name not in "ab"]
     reasons += ["the fastest when timed on this GPU"] if options.config == AUTOTUNE else _about_ranking(chosen)
     plans, notes = _about_tma(chosen.launch)
     return GemmChoice(chosen.config, plans, repack, chosen.launch.workspace_bytes, (*reasons, *notes))
 
 
-def _about_ranking(chosen: Selection) -> list[str]:
+def _explain_fused(given: dict[str, Any]) -> GemmChoice:
+    target = target_for(given["a"].device)
+    chosen, repack = fused.preview(target, **given)
+    if chosen.launch is None:
+        raise ValueError("The product is empty, so gemm launches nothing. Ask about a larger one.")
+    problem, (plans, notes) = chosen.problem, _about_tma(chosen.launch._replace(params=chosen.launch.params.gemm))
+    shape = f"M, N, K = {problem.m}, {problem.n}, {problem.k} in {problem.batch_count} batches on {target.name}"
+    return GemmChoice(chosen.config, plans, repack, 0, (shape, *_about_ranking(chosen), *notes))
+
+
+def _about_ranking(chosen: Any) -> list[str]:
     best = [f"expected {x.microseconds:.1f} µs: {x.reason}" for x in chosen.ranked[:1]]
     return best + [f"not {x.config!r}: {x.microseconds:.1f} µs" for x in chosen.ranked[1 : 1 + _RUNNERS_UP]]
 

@@ -4,8 +4,9 @@ import itertools
 from typing import Any
 
 from cutekit._kernels.gemm.base import GemmConfig, GemmKernel, GemmParams, Prefetch
-from cutekit._kernels.gemm.operands import NAMES, Operands
+from cutekit._kernels.gemm.operands import NAMES
 from cutekit.device.epilogue import Strides
+from cutekit.device.pipeline import Load
 from cutekit.device.scheduler import NO_LAST_START, Schedule
 from cutekit.device.sync import MAX_CLUSTER
 from cutekit.device.tma import EVICT_FIRST, EVICT_NORMAL, MapExtents
@@ -22,7 +23,7 @@ def tma_launch(problem: Problem, config: GemmConfig, sm_count: int) -> Launch:
     """The launch of the architecture's own kernel. Nothing is compiled yet."""
     problem = problem.transposed() if config.swap else problem
     kernel = kernel_for(problem, config)
-    return launch_of(problem, kernel, *_params(problem, config, kernel, sm_count), swap=config.swap)
+    return launch_of(problem, kernel, *gemm_params(problem, config, kernel, sm_count), swap=config.swap)
 
 
 def launch_of(problem: Problem, kernel: Any, params: Any, workspace_bytes: int, swap: bool) -> Launch:
@@ -35,15 +36,15 @@ def launch_of(problem: Problem, kernel: Any, params: Any, workspace_bytes: int, 
     return Launch(kernel, params, workspace_bytes, NAMES.swapped() if swap else None, offsets if offsets[1:] else ())
 
 
-def kernel_strides(problem: Problem) -> Operands:
+def kernel_strides(problem: Problem) -> Any:
     """Each operand's strides, as the kernels take them."""
-    return Operands(*(Strides(*byte_strides(view, 2)[:4]) for view in problem.views))
+    return problem.views._make(Strides(*byte_strides(view, 2)[:4]) for view in problem.views)
 
 
-def _params(problem: Problem, config: GemmConfig, kernel: GemmKernel, sm_count: int) -> tuple[GemmParams, int]:
+def gemm_params(problem: Problem, config: GemmConfig, kernel: GemmKernel, sm_count: int) -> tuple[GemmParams, int]:
     """The kernel's params, and the bytes of workspace that it needs."""
     cluster = kernel.cluster
-    extents = [tile * ctas for tile, ctas in zip(config.tile, cluster.shape, strict=True)]
+    extents = config.tile[0] * cluster.shape[0], kernel.out_columns * cluster.shape[1]
     tiles = -(-problem.m // extents[0]), -(-problem.n // extents[1])
     batches, k_tiles = (problem.batches[0], problem.batches[1]), -(-problem.k // kernel.tile_k)
     slots = int(count_slots(cluster.size, sm_count * kernel.ctas_per_sm))
@@ -80,7 +81,7 @@ def _params(problem: Problem, config: GemmConfig, kernel: GemmKernel, sm_count: 
         schedule,
         ctas=ctas,
         cluster_splits=splits if in_cluster else 1,
-        prefetch=(_prefetch(kernel.loads[0].plan, tiles[1]), _prefetch(kernel.loads[1].plan, tiles[0])),
+        prefetch=(_prefetch(kernel.loads[0], tiles[1]), _prefetch(kernel.loads[1], tiles[0])),
         policies=(policies[0], policies[1]),
     )
     return params, 0 if in_cluster else (schedule.items - schedule.whole) * cluster.size * kernel.partials.bytes
@@ -95,10 +96,11 @@ def _last_starts(problem: Problem, config: GemmConfig) -> list[int]:
     ]
 
 
-def _prefetch(plan: Any, readers: int) -> Prefetch:
+def _prefetch(load: Load, readers: int) -> Prefetch:
     """For an operand each of whose tiles is read by `readers` clusters."""
+    size = load.matrix.bytes if load.matrix else load.plan.bytes_per_tile
     if readers == 1:
-        return Prefetch(min(12, _STREAMED_PREFETCH_BYTES // plan.bytes_per_tile), 1)
+        return Prefetch(min(12, _STREAMED_PREFETCH_BYTES // size), 1)
     return Prefetch(_SHARED_PREFETCH_STEPS, 1 << readers.bit_length() - 1)
 
 

@@ -46,6 +46,15 @@ def call(
     result = check(tensors, out_dtype, activation)
     if torch.is_grad_enabled():
         _check_gradients(tensors, activation)
+    activation, config = as_names(activation, config)
+    inputs = {name: x for name, x in zip(NAMES, tensors, strict=True) if name != "out"}
+    options = {"out_dtype": result.dtype, "activation": activation, "fast_accum": fast_accum, "config": config}
+    product = _gemm(**inputs, alpha=alpha, beta=beta, **options)
+    return product if tensors.out is None else tensors.out.copy_(product)
+
+
+def as_names(activation: Any, config: Any) -> tuple[str | None, str | None]:
+    """The strings under which `NAMED` holds a DSL function and a config."""
     if callable(activation):
         from cutekit.ops.gemm._names import name_function
 
@@ -54,10 +63,7 @@ def call(
         from cutekit.ops.gemm._names import name_config
 
         config = name_config(config)
-    inputs = {name: x for name, x in zip(NAMES, tensors, strict=True) if name != "out"}
-    options = {"out_dtype": result.dtype, "activation": activation, "fast_accum": fast_accum, "config": config}
-    product = _gemm(**inputs, alpha=alpha, beta=beta, **options)
-    return product if tensors.out is None else tensors.out.copy_(product)
+    return activation, config
 
 
 def _check_gradients(tensors: Operands, activation: Any) -> None:

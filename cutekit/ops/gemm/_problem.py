@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from cutekit._kernels.gemm.base import GemmSpec, OperandSpec
-from cutekit._kernels.gemm.operands import Operands
-from cutekit._kernels.gemm.scales import SCALE_BLOCK
 from cutekit.device.epilogue import Epilogue, Store, Term, Terms
 from cutekit.device.ptx import ELEMENT_BYTES
 from cutekit.ops._tensors import dtype_name
@@ -62,23 +60,27 @@ class Problem:
     n: int
     k: int
     batches: tuple[int, ...]
-    views: Operands
+    views: Any  # `Operands`
     scale_rows: tuple[int, int] | None  # of A and of B that share a block scale
     fast_accum: bool
     alpha_power: int
     activation: Any
 
     @classmethod
-    def of(cls, tensors: Operands, result: Result, options: Options) -> "Problem":
+    def of(cls, tensors: Any, result: Result, options: Options) -> Any:
         """The product of checked tensors, among them `out`."""
+        return cls.unmerged(tensors, result, options)._merged()
+
+    @classmethod
+    def unmerged(cls, tensors: Any, result: Result, options: Options) -> Any:
+        """The same with the caller's batch dimensions."""
         (*batches, m, n), k = result.shape, tensors.a.shape[-1]
         if max(m, n, k) > MAX_EXTENT:
             raise ValueError(f"M, N and K are {m}, {n} and {k}, and the limit is {MAX_EXTENT}. Split the product.")
-        scale_rows = (1, SCALE_BLOCK) if result.block_scaled else None
-        views = Operands._make(None if x is None else View.of(x, len(result.shape)) for x in tensors)
+        views = tensors._make(None if x is None else View.of(x, len(result.shape)) for x in tensors)
         settings = options.fast_accum, options.alpha_power, options.activation
-        problem = cls(m, n, k, tuple(batches[::-1]), views, scale_rows, *settings)
-        return problem._transposing("nk")._merged()  # The caller's B is (K, N).
+        problem = cls(m, n, k, tuple(batches[::-1]), views, result.scale_rows, *settings)
+        return problem._transposing("nk")  # The caller's B is (K, N).
 
     def modes(self, name: str) -> str:
         """The modes that an operand's rows and columns run along. Block scales lie as their operands do."""
@@ -137,7 +139,9 @@ class Problem:
         for at, (name, view) in enumerate(present.items()):
             row = rows[at] if has_m[at] else view.strides[0]
             present[name] = view._replace(strides=(row, view.strides[1], *(strides[at] for _, strides in batches)))
-        return dataclasses.replace(self, m=m, batches=tuple(n for n, _ in batches), views=Operands(**present))
+        return dataclasses.replace(
+            self, m=m, batches=tuple(n for n, _ in batches), views=self.views._replace(**present)
+        )
 
     def transposed(self) -> "Problem":
         """The same product with the operands' roles exchanged, which computes the transposed output."""
@@ -186,5 +190,5 @@ class Problem:
         """What a kernel for this product is compiled from."""
         sides = zip((self.a, self.b), self.majors(), self.scale_rows or (None, None), strict=True)
         a, b = (OperandSpec(view.dtype, 1 if major is None else major, rows) for view, major, rows in sides)
-        promote = self.a.element_bytes == 1 and (bool(self.scale_rows) or not self.fast_accum)
+        promote = bool(self.scale_rows) or self.a.element_bytes == 1 and not self.fast_accum
         return GemmSpec(a, b, self.epilogue(self.store(tile_columns)), promote)

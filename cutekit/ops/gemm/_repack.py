@@ -1,41 +1,57 @@
-"""Stand-ins for operands that TMA cannot load as they lie."""
+"""Stand-ins for operands that the kernels cannot read as they lie."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from cutekit._kernels.gemm.operands import Operands
+from cutekit._kernels.gemm.operands import UP_TWINS
 from cutekit.ops.copy import copy
+from cutekit.ops.gemm._checks import SCALES
 from cutekit.ops.gemm._problem import TMA_ALIGNMENT, Problem
+
+_ALL_SCALES = (*SCALES, UP_TWINS["scale_b"])
 
 
 def needs_repacking(problem: Problem) -> tuple[str, ...]:
-    """The names of those operands."""
+    """The names of those of `a` and `b` that TMA cannot load."""
     return tuple(name for name, major in zip("ab", problem.majors(), strict=True) if major is None or not problem.k)
 
 
-def repacked(tensors: Operands, names: Sequence[str], has_block_scales: bool, copies: bool = True) -> Operands:
+def narrow_scales(tensors: Any, has_block_scales: bool) -> tuple[str, ...]:
+    """The names of the scales that must first become float32. The epilogue reads 16-bit ones itself."""
+    read = (torch.float32,) if has_block_scales else (torch.float32, torch.float16, torch.bfloat16)
+    scales = ((name, getattr(tensors, name, None)) for name in _ALL_SCALES)
+    return tuple(name for name, x in scales if x is not None and x.dtype not in read)
+
+
+def repacked(tensors: Any, names: Sequence[str], has_block_scales: bool, copies: bool = True) -> Any:
     """The operands with stand-ins for `names`. Without `copies`, those have the right strides and no values."""
+    if scales := [name for name in names if name in _ALL_SCALES]:
+        return tensors._replace(**{name: getattr(tensors, name).detach().float() for name in scales})
     a, b = tensors.a.detach(), tensors.b.detach().mT
     if a.shape[-1] == 0:
         dropped = {"scale_a": None, "scale_b": None} if has_block_scales else {}
-        return tensors._replace(a=_zeros(a), b=_zeros(b).mT, **dropped)
+        return tensors._replace(a=zeros_for(a), b=zeros_for(b).mT, **dropped)
     return tensors._replace(
-        a=_packed(a, copies) if "a" in names else a, b=(_packed(b, copies) if "b" in names else b).mT
+        a=packed_copy(a, copies) if "a" in names else a, b=(packed_copy(b, copies) if "b" in names else b).mT
     )
 
 
-def _zeros(operand: Tensor) -> Tensor:
+def zeros_for(operand: Tensor) -> Tensor:
     """Stands in for a (..., rows, 0) operand, so that the epilogue runs on sums of zero."""
     return operand.new_zeros(TMA_ALIGNMENT).expand(*operand.shape[:-1], TMA_ALIGNMENT)
 
 
-def _packed(operand: Tensor, copies: bool) -> Tensor:
-    """A copy of a (..., rows, K) operand that TMA can load. It keeps its broadcasts and, if it can, its major."""
+def packed_copy(operand: Tensor, copies: bool, major: int | None = None) -> Tensor:
+    """A copy of a (..., rows, K) operand that TMA can load. It keeps its broadcasts, and by default its major."""
     source = operand[tuple(slice(None if stride else 1) for stride in operand.stride()[:-1])]
     keeps_rows_contiguous = (
         operand.element_size() > 1 and source.shape[-2] > 1 and source.stride(-2) < source.stride(-1)
     )
+    if major is not None:
+        source, keeps_rows_contiguous = source.expand(*source.shape[:-2], *operand.shape[-2:]), major == 0
     source = source.mT if keeps_rows_contiguous else source
     # Rows that start on a 128-byte line cost TMA the fewest requests.
     line, width = 128 // source.element_size(), source.shape[-1]

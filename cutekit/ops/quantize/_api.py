@@ -1,7 +1,7 @@
 """`cutekit.quantize`, and `torch.ops.cutekit.quantize`."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -12,16 +12,21 @@ from cutekit.ops._call_path import Call, NewTensor, Operator, needs_dispatcher
 from cutekit.ops._dispatcher import Args, Rules, TorchOperator
 from cutekit.ops._tensors import FP8_TYPES, HALF_TYPES, NO_FP8_GRADIENT, check_dense
 from cutekit.ops.copy import copy
-from cutekit.ops.quantize._choice import launches
+from cutekit.ops.quantize._choice import launches, launches_for_both
 from cutekit.runtime import Target
 
 _GRANULARITIES = ("tensor", "row", "column", "1x128", "128x128")
+_ABSENT = (None,) * (len(Operands._fields) - 1)
 _SOURCE_TYPES = (*HALF_TYPES, torch.float32)
 
 
 def quantize(
-    x: Tensor, granularity: str = "row", *, dtype: torch.dtype = torch.float8_e4m3fn, transpose: bool = False
-) -> tuple[Tensor, Tensor]:
+    x: Tensor,
+    granularity: str = "row",
+    *,
+    dtype: torch.dtype = torch.float8_e4m3fn,
+    transpose: bool | Literal["both"] = False,
+) -> Any:
     """Returns `(q, scale)`, where `q` is `x / scale` in FP8 and each scale maps its group's largest magnitude to FP8's.
 
     A group of zeros gets the scale 1. A NaN makes its group's scale and values NaN. An infinity makes its group's
@@ -33,17 +38,40 @@ def quantize(
             (..., 1, C); "1x128", (..., R, ⌈C/128⌉); or "128x128", (..., ⌈R/128⌉, ⌈C/128⌉).
         dtype: torch.float8_e4m3fn or torch.float8_e5m2.
         transpose: quantises `x.mT` instead, in the same pass. `q` is contiguous either way, except that for "column"
-            it is column-major, which is how `gemm` wants its second operand.
+            it is column-major, which is how `gemm` wants its second operand. With "both", the result is
+            `(q, scale, q_t, scale_t)`: that of `x` and then that of `x.mT`, as a backward pass needs them.
     """
+    if isinstance(transpose, str):
+        return _both(x, granularity, dtype, transpose)
     is_transposed = transpose != (granularity == "column")
     options = "row" if granularity == "column" else granularity, dtype
-    done = None if is_transposed else QUANTIZE.repeat((x, None, None, None), (), options)
+    done = None if is_transposed else QUANTIZE.repeat((x, *_ABSENT), (), options)
     if done is None:
         _check(x, granularity, dtype)
         tensors = Operands(x.mT if is_transposed else x)
         done = (x, *_quantize(tensors.x, *options)) if needs_dispatcher(tensors) else QUANTIZE.run(tensors, (), options)
     _, q, scale, *_ = done
     return (q.mT, scale.mT) if granularity == "column" else (q, scale)
+
+
+def _both(x: Tensor, granularity: str, dtype: torch.dtype, transpose: str) -> tuple[Tensor, ...]:
+    if transpose != "both":
+        raise ValueError(f'transpose is {transpose!r}. Pass False, True or "both".')
+    if granularity == "column":
+        q, scale, q_t, scale_t = _both(x, "row", dtype, transpose)
+        return q_t.mT, scale_t.mT, q.mT, scale.mT
+    done = QUANTIZE_BOTH.repeat((x, *_ABSENT), (), (granularity, dtype))
+    if done is not None:
+        return _of_both(done)
+    _check(x, granularity, dtype)
+    if needs_dispatcher([x]):
+        return _quantize_both(x, granularity, dtype)
+    return _of_both(QUANTIZE_BOTH.run(Operands(x), (), (granularity, dtype)))
+
+
+def _of_both(done: Any) -> tuple[Tensor, ...]:
+    _, q, scale, _, q_t, scale_t, _ = done
+    return q, scale, q_t, scale_t
 
 
 def _check(x: Tensor, granularity: str, dtype: torch.dtype) -> None:
@@ -85,23 +113,51 @@ def _prepare(tensors: Operands, options: tuple[str, torch.dtype], target: Target
     return Call(found, new | {"maxima": new["scale"]}, fills={"maxima": 0})
 
 
+def _prepare_both(tensors: Operands, options: tuple[str, torch.dtype], target: Target) -> Call:
+    x = tensors.x
+    _check(x, *options)
+    like = torch.empty(x.shape, device="meta")
+    outputs = dict(
+        zip(("q", "scale", "q_t", "scale_t"), (*_outputs(like, *options), *_outputs(like.mT, *options)), strict=True)
+    )
+    new = {name: NewTensor.like(output) for name, output in outputs.items()}
+    if not x.numel():
+        return Call(new=new, fills={"scale": 1, "scale_t": 1})
+    found = launches_for_both(x, Operands(x, **outputs), options[0])
+    if found is None:
+        return Call(substitute=lambda given: Operands(copy(given.x.detach())))
+    if options[0] not in ("tensor", "row"):
+        return Call(found, new)
+    return Call(found, new | {"maxima": new["scale"], "maxima_t": new["scale_t"]}, fills={"maxima": 0, "maxima_t": 0})
+
+
 class _Quantize(Rules):
     schema = "quantize(Tensor x, str granularity, ScalarType dtype) -> (Tensor, Tensor)"
 
-    def run(self, args: Args) -> tuple[Tensor, Tensor]:
+    def run(self, args: Args) -> tuple[Tensor, ...]:
         done = Operands(*QUANTIZE.run(Operands(args.x), (), (args.granularity, args.dtype)))
         return done.q, done.scale
 
-    def fake(self, args: Args) -> tuple[Tensor, Tensor]:
+    def fake(self, args: Args) -> tuple[Tensor, ...]:
         return _outputs(args.x, args.granularity, args.dtype)
 
     def why_no_gradient(self, args: Args) -> str:
         return NO_FP8_GRADIENT
 
     def save(self, ctx: Any, args: Args, output: Any) -> Mapping[str, Tensor]:
-        ctx.mark_non_differentiable(output[1])
+        ctx.mark_non_differentiable(*output[1::2])
         return {}
 
 
-QUANTIZE = Operator(Operands, _prepare)
-_quantize = TorchOperator(_Quantize())
+class _QuantizeBoth(_Quantize):
+    schema = "quantize_both(Tensor x, str granularity, ScalarType dtype) -> (Tensor, Tensor, Tensor, Tensor)"
+
+    def run(self, args: Args) -> tuple[Tensor, ...]:
+        return _of_both(QUANTIZE_BOTH.run(Operands(args.x), (), (args.granularity, args.dtype)))
+
+    def fake(self, args: Args) -> tuple[Tensor, ...]:
+        return *super().fake(args), *_outputs(args.x.mT, args.granularity, args.dtype)
+
+
+QUANTIZE, QUANTIZE_BOTH = Operator(Operands, _prepare), Operator(Operands, _prepare_both)
+_quantize, _quantize_both = TorchOperator(_Quantize()), TorchOperator(_QuantizeBoth())

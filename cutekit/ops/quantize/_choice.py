@@ -2,11 +2,12 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from cutekit._kernels.quantize.kernel import VECTOR, Quantize, QuantizeParams, Tiling
+from cutekit._kernels.quantize.kernel import VECTOR, Operands, Quantize, QuantizeParams, Tiling
 from cutekit.device.epilogue import Strides
 from cutekit.device.scheduler import FastDivmod
 from cutekit.device.sync import MAX_WARPS, WARP
@@ -15,10 +16,12 @@ from cutekit.ops._tensors import dtype_name
 
 _MAX_EXTENT = 2**31 - 2**17  # The last tile reaches past the edge, and is indexed in 32 bits.
 _SPLIT_THREADS = 256  # across a tile, where a group spans many
+_SQUARE = Tiling(1, warps=(4, 2), lanes_across=8, height=VECTOR, runs=1)
+_TRANSPOSED = Operands("x", "q_t", "scale_t", "maxima_t", "q", "scale", "maxima")
 
 
 class _Mode(NamedTuple):
-    """An extent, and its stride in elements in the input, the output and the scales."""
+    """An extent, and its stride in elements in the input, and then in each output and its scales."""
 
     extent: int
     strides: tuple[int, ...]
@@ -26,27 +29,53 @@ class _Mode(NamedTuple):
 
 def launches(x: Tensor, q: Tensor, scale: Tensor, granularity: str) -> list[Launch] | None:
     """The launches, or None if the input has more batch modes than the kernel and must be made contiguous first."""
-    shape, source, dtype = x.shape, x.dtype, q.dtype
-    modes = _modes(shape, x.stride(), scale.stride(), granularity)
+    strides = x.stride(), _dense(x.shape), _scale_strides(scale, x.dim(), granularity)
+    modes = _modes(x.shape, strides, fixed={"tensor": 0, "128x128": 2}.get(granularity, 1))
     if len(modes) > 4:
         return None
-    columns, rows, *batches = modes
+    return _launches(
+        x, q.dtype, granularity, modes, _tiling(granularity, _vector_mode(x, modes), modes[0].extent, x.element_size())
+    )
+
+
+def launches_for_both(x: Tensor, outputs: Operands, granularity: str) -> list[Launch] | None:
+    """The same for `x` and its transpose. They share a pass if both can move vectors, and else take one each."""
+    sides = (x, outputs.q, outputs.scale), (x.mT, outputs.q_t, outputs.scale_t)
+    for roles, (own, other) in ((None, sides), (_TRANSPOSED, sides[::-1])):
+        # The other orientation's scales are indexed by its own rows and columns, so those are not exchanged here.
+        strides = [
+            own[0].stride(),
+            *(
+                s
+                for y, _, scale in (own, other)
+                for s in (_dense(y.shape), _scale_strides(scale, x.dim(), granularity))
+            ),
+        ]
+        modes = _modes(own[0].shape, strides, fixed=2)
+        if len(modes) == 4 and _vector_mode(x, modes) == 1 and modes[1].extent % VECTOR == 0:
+            return [each._replace(roles=roles) for each in _launches(x, outputs.q.dtype, granularity, modes, _SQUARE)]
+    first, second = (launches(*side, granularity) for side in sides)
+    return first and second and first + [each._replace(roles=_TRANSPOSED) for each in second]
+
+
+def _launches(x: Tensor, dtype: Any, granularity: str, modes: list[_Mode], tiling: Tiling) -> list[Launch]:
+    (columns, rows, *batches), source, with_transpose = modes, x.dtype, len(modes[0].strides) > 3
     if max(rows.extent, columns.extent) > _MAX_EXTENT:
-        raise ValueError(f"x has shape {tuple(shape)}, and the limit on an extent is {_MAX_EXTENT}. Split it.")
-    along = _vector_mode(modes, source.itemsize) if x.data_ptr() % ALIGNMENT == 0 else None
-    tiling = _tiling(granularity, along, columns.extent, source.itemsize)
+        raise ValueError(f"x has shape {tuple(x.shape)}, and the limit on an extent is {_MAX_EXTENT}. Split it.")
     counts = [
         -(-columns.extent // tiling.tile[1]),
         -(-rows.extent // tiling.tile[0]),
         *(mode.extent for mode in batches),
     ]
-    is_local = {"tensor": math.prod(counts) == 1, "row": counts[0] == 1}.get(granularity, True)
+    is_local = {"tensor": math.prod(counts) == 1, "row": max(counts[: 1 + with_transpose]) == 1}.get(granularity, True)
     phases: Any = ["both"] if is_local else ["measure", "apply"]
     by_row = granularity in ("row", "1x128")
-    kernels = [Quantize(dtype_name(source), dtype_name(dtype), tiling, by_row, phase) for phase in phases]
+    kernels = [
+        Quantize(dtype_name(source), dtype_name(dtype), tiling, by_row, phase, with_transpose) for phase in phases
+    ]
     in_bytes = [
         Strides(*(mode.strides[i] * size for mode in (rows, columns, *batches)))
-        for i, size in enumerate((source.itemsize, 1, 4))
+        for i, size in enumerate((source.itemsize, *(1, 4) * (1 + with_transpose)))
     ]
     params = QuantizeParams(
         rows.extent, columns.extent, tuple(in_bytes), tuple(map(FastDivmod.of, counts[:3])), math.prod(counts)
@@ -54,12 +83,17 @@ def launches(x: Tensor, q: Tensor, scale: Tensor, granularity: str) -> list[Laun
     return [Launch(kernel, params) for kernel in kernels]
 
 
-def _modes(shape: tuple[int, ...], strides: tuple[int, ...], scales: tuple[int, ...], granularity: str) -> list[_Mode]:
-    """Columns, rows and at least two batch modes, with neighbours joined wherever tensors and groups allow."""
-    dense = list(itertools.accumulate(shape[:0:-1], int.__mul__, initial=1))[::-1]
-    scales = {"tensor": (0,) * len(shape), "row": (*scales[:-1], 0)}.get(granularity, scales)
-    given = [_Mode(extent, tuple(steps)) for extent, *steps in zip(shape, strides, dense, scales, strict=True)][::-1]
-    fixed = {"tensor": 0, "128x128": 2}.get(granularity, 1)
+def _dense(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(itertools.accumulate(shape[:0:-1], int.__mul__, initial=1))[::-1]
+
+
+def _scale_strides(scale: Tensor, rank: int, granularity: str) -> tuple[int, ...]:
+    return {"tensor": (0,) * rank, "row": (*scale.stride()[:-1], 0)}.get(granularity, scale.stride())
+
+
+def _modes(shape: Sequence[int], strides: Sequence[Sequence[int]], fixed: int) -> list[_Mode]:
+    """Columns, rows and at least two batch modes. Past the first `fixed`, neighbours join where strides allow."""
+    given = [_Mode(extent, tuple(steps)) for extent, *steps in zip(shape, *strides, strict=True)][::-1]
     modes = given[:fixed]
     for mode in given[fixed:]:
         last = modes[-1] if len(modes) > fixed else None
@@ -71,12 +105,13 @@ def _modes(shape: tuple[int, ...], strides: tuple[int, ...], scales: tuple[int, 
             modes[-1] = last._replace(extent=last.extent * mode.extent)
         elif mode.extent > 1 or not modes:
             modes.append(mode)
-    return modes + [_Mode(1, (0, 0, 0))] * (4 - len(modes))
+    return modes + [_Mode(1, (0,) * len(strides))] * (4 - len(modes))
 
 
-def _vector_mode(modes: list[_Mode], size: int) -> int | None:
+def _vector_mode(x: Tensor, modes: list[_Mode]) -> int | None:
     """1 if the input can be loaded in vectors along its rows, 0 if down its columns."""
-    for along, mode in ((1, modes[0]), (0, modes[1])):
+    size = x.element_size()
+    for along, mode in ((1, modes[0]), (0, modes[1])) if x.data_ptr() % ALIGNMENT == 0 else ():
         aligned = all(other.strides[0] * size % ALIGNMENT == 0 for other in modes if other is not mode)
         if aligned and mode.strides[0] == 1 and mode.extent % VECTOR == modes[0].extent % VECTOR == 0:
             return along

@@ -1,0 +1,120 @@
+"""The few kernels that a grouped, gated or quantising product chooses from, and what each should cost.
+
+The menu depends on everything but the number of rows. Blackwell's was never timed, and borrows Hopper's rates.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from cutekit import gemm_sm90, gemm_sm100
+from cutekit._kernels.gemm.base import GemmConfig
+from cutekit.device.mma import WGMMA_ROWS
+from cutekit.ops.gemm.fused._problem import FusedProblem
+from cutekit.ops.gemm.heuristics import Candidate, count_slots, kernel_for
+from cutekit.runtime import Target
+
+_DOWN, _ACROSS = (2, 1), (1, 2)
+_Hopper = gemm_sm90.Config
+
+
+class Rates(NamedTuple):
+    """In microseconds, or fractions. A step is 128 bytes along K."""
+
+    mma: float = 2.3e-5  # for each accumulator in each step, at the power limit
+    line: float = 4e-4  # added for each 128 bytes that an SM requests
+    delivery: float = 1.1e-3  # for each 128 bytes that arrive in one SM
+    memory: float = 3.3e-7  # for each byte of DRAM traffic
+    shallow: float = 0.05  # fraction by which DRAM is slower when a stage is only one step deep
+    store: float = 3e-5  # for each accumulator of a finished tile, unless ping-pong hides it
+    tile: float = 0.3  # for each tile
+    lone_promotion: float = 0.9  # fraction by which a step is slower if no other warpgroup hides the promotion
+    blend: float = 4.0  # The time is a p-norm of the bounds, with this p.
+
+
+RATES = Rates()
+
+
+def menu(problem: FusedProblem, target: Target) -> list[GemmConfig]:
+    """Every configuration that `candidates` can return for this product, with any number of rows."""
+    listed = _hopper(problem) if target.arch == "sm_90a" else _blackwell(problem)
+    fitting, errors = [], []
+    for config in listed:
+        try:
+            kernel = kernel_for(problem, config)
+            fitting.append((kernel.shared_bytes and kernel.may_spill, config))
+        except ValueError as error:  # Some tiles do not suit some epilogues or majors.
+            errors.append(error)
+    if not fitting:
+        raise errors[0]
+    return [config for spills, config in fitting if not spills] or [fitting[-1][1]]
+
+
+def _hopper(problem: FusedProblem) -> list[GemmConfig]:
+    spec = problem.spec(128 * problem.halves)
+    shared = (1, 1) if problem.gather else _ACROSS if problem.ragged == "m" else _DOWN
+    if problem.out.element_bytes == 1:  # A warp must hold 128 columns of the result.
+        width = 128 * problem.halves
+        return [_Hopper((128, 256), cluster=shared), _Hopper((64, width), warpgroups=1)]
+    deep = None if spec.promote or spec.a.major == 0 else 256 // problem.a.element_bytes
+    short = [_Hopper((64, columns), deep, warpgroups=1) for columns in (128, 64)]
+    if spec.promote:
+        tall = _Hopper((256, 128), cluster=(1, 1) if problem.gather else _ACROSS)
+        return [tall, _Hopper((128, 128), cluster=shared), *short]
+    large = [_Hopper((128, 256), cluster=shared), _Hopper((128, 192), cluster=shared, pingpong=True)]
+    if problem.ragged is None:
+        short.append(_Hopper((64, 224), warpgroups=1))
+    return [*large, _Hopper((128, 128), cluster=shared), *short]
+
+
+def _blackwell(problem: FusedProblem) -> list[GemmConfig]:
+    tiles = ((128, 128), (64, 128)) if problem.spec(128).promote else ((128, 256), (128, 128), (64, 128))
+    return [gemm_sm100.Config(tile) for tile in tiles]
+
+
+def candidates(problem: FusedProblem, target: Target) -> list[Candidate]:
+    """The menu with each entry's expected time, best first."""
+    found = (estimate(problem, config, target.sm_count) for config in menu(problem, target))
+    return sorted(found, key=lambda candidate: candidate.microseconds)
+
+
+def _groups(problem: FusedProblem, rows: int) -> tuple[float, float, float, float]:
+    """Products with work to do; and in each, its tiles along M, the rows that they multiply, and its K."""
+    if problem.ragged is None:
+        tiles = -(-problem.m // rows)
+        return problem.batch_count, tiles, tiles * rows, problem.k
+    groups, total = problem.batches[1], max(1, problem.expected)
+    if problem.ragged == "k":
+        tiles = -(-problem.m // rows)
+        return groups, tiles, tiles * rows, total / groups + WGMMA_ROWS / 2
+    busy = min(total, groups * -math.expm1(-total / groups))
+    each = total / busy  # The sizes vary, so on average half of the last tile or block is empty.
+    return busy, max(1.0, each / rows + 0.5), WGMMA_ROWS * max(1.0, each / WGMMA_ROWS + 0.5), problem.k
+
+
+def estimate(problem: FusedProblem, config: Any, sm_count: int, rates: Rates = RATES) -> Candidate:
+    """The expected time of one configuration."""
+    (rows, columns), (ctas_m, ctas_n), size = config.tile, config.cluster, problem.a.element_bytes
+    products, tiles_m, multiplied, depth = _groups(problem, rows * ctas_m)
+    width, steps = problem.n * problem.halves, max(1.0, depth * size / 128)
+    tiles = products * tiles_m * -(-width // (columns * ctas_n))
+    slots = int(count_slots(ctas_m * ctas_n, sm_count))
+    is_even = problem.ragged is None or problem.ragged == "m" and tiles_m == 1
+    waves = math.ceil(tiles / slots) if is_even else max(1.0, tiles / slots + 0.5)
+    own_rows, real_rows = (
+        multiplied / tiles_m / ctas_m,
+        problem.expected / products if problem.ragged == "m" else problem.m,
+    )
+    loaded = min(own_rows, max(16, real_rows))
+    is_lone = problem.spec(columns).promote and (rows == WGMMA_ROWS or own_rows < 1.5 * WGMMA_ROWS)
+    mma = own_rows * columns * rates.mma * (1 + is_lone * rates.lone_promotion)
+    store = loaded * columns * rates.store * (not getattr(config, "pingpong", False) or waves < 2)
+    moved = products * ((width + real_rows) * depth * size + real_rows * problem.n * problem.out.element_bytes)
+    bounds = {
+        "the tensor cores": waves
+        * (steps * (mma + (loaded / ctas_n + columns / ctas_m) * rates.line) + store + rates.tile),
+        "each SM's loads": waves * steps * (loaded + columns) * rates.delivery,
+        "memory": moved * rates.memory * (1 + rates.shallow * (config.tile_k is None)),
+    }
+    total = sum(time**rates.blend for time in bounds.values()) ** (1 / rates.blend)
+    reason = f"bound by {max(bounds, key=bounds.__getitem__)}; its tiles make {tiles / slots:.2f} waves"
+    return Candidate(config, total, reason)
