@@ -255,7 +255,8 @@ class _HopperGemm(GemmKernel):
         deferred = DeferredStore(writer, rows, width, self.deferred_registers) if self.deferred_registers else None
         mainloop = Mainloop(
             consumer, first_row, rows[0], block_step * WGMMA_ROWS, self.config.pingpong, self.promoted_columns,
-            self.scales, self.gather_warps > 0, deferred, self.config.variant,
+            self.scales, self.gather_warps > 0, deferred, self.scales is not None and not self.can_split,
+            self.config.variant,
         )  # fmt: skip
         pdl_wait()
 

@@ -4,6 +4,7 @@ The first pass turns accumulators into finished float32 values. The ordinary epi
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,8 +16,8 @@ from cutekit._kernels.gemm.scales import SCALE_BLOCK
 from cutekit._kernels.quantize.scaling import largest_magnitude, scale_for
 from cutekit.device.epilogue import Batch, Epilogue, Matrix, Output, Strips, Term, Terms, TileWriter, activate
 from cutekit.device.ptx import ELEMENT_BYTES, Value, fabs, reciprocal, select, store_words, warp_reduce
-from cutekit.device.sync import WARP, lane_index
-from cutekit.device.tiles import MmaFragment, SharedTile
+from cutekit.device.sync import lane_index
+from cutekit.device.tiles import MmaFragment, RegisterTile, SharedTile
 from cutekit.device.tma import TmaTensor
 
 GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
@@ -110,40 +111,39 @@ class FusedStrips:
     def finish(self, strip: int, sums: Sequence[Value]) -> list[Value]:
         """The values to store for a strip's sums. It stores the pre-activation and the scales itself."""
         writer, results = self.owner.whole, list[Value]()
-        activation, count = writer.output.epilogue.activation, len(sums) // len(self.halves)
+        tile, activation = RegisterTile.of(sums, writer.fragment), writer.output.epilogue.activation
         step = self.width if writer.staging is None else writer.staging.tile.shape[1]
         for column in range(0, self.width, step):
-            first, stop = (x * writer.fragment.rows // WARP for x in (column, column + step))
+            starts = range(column, tile.shape[1], self.width)
             gate, *up = pre = [
-                half._results(strip, first, sums[at * count + first : at * count + stop])
-                for at, half in enumerate(self.halves)
+                half.finish(strip, tile[:, at : at + step], column)
+                for half, at in zip(self.halves, starts, strict=True)
             ]
-            for at, values in enumerate(pre if self.owner.fusion.keeps_pre else ()):
+            for half, part in enumerate(pre if self.owner.fusion.keeps_pre else ()):
                 where = self.weights.rows, self.weights.column + column, step, self.weights.batch
-                self.owner.pre_writer(at).prepare(*where).store(strip, values)
-            values = gate if activation is None else [activate(activation, x) for x in gate]
-            values = [x * y for x, y in zip(values, up[0], strict=True)] if up else values
-            results += self.weights._results(strip, first, values)
+                self.owner.pre_writer(half).prepare(*where).store(strip, part)
+            result = gate if activation is None else gate.map(functools.partial(activate, activation))
+            result = self.weights.finish(strip, result * up[0] if up else result, column)
+            results += result.values
         if not self.owner.quantizes:
             return results
-        held = SCALE_BLOCK // 2
-        return [x for at in range(0, count, held) for x in self._scaled(strip, 2 * at, results[at : at + held])]
+        whole, blocks = RegisterTile.of(results, writer.fragment), range(0, self.width, SCALE_BLOCK)
+        return [x for at in blocks for x in self._scaled(strip, at, whole[:, at : at + SCALE_BLOCK])]
 
-    def _scaled(self, strip: int, column: int, values: list[Value]) -> list[Value]:
+    def _scaled(self, strip: int, column: int, block: RegisterTile) -> list[Value]:
         """Divides 128 columns by their rows' scales, which it stores. Four neighbouring lanes hold each row."""
-        output, fragment, lane = self.owner.whole.output, self.owner.whole.fragment, lane_index()
-        (down, across), epilogue = fragment.lane_origin(lane), output.epilogue
-        first = self.weights.column + column
-        if epilogue.terms.c or epilogue.terms.bias or callable(epilogue.activation):  # Else the edge has zeros past it.
+        output, (down, across), first = self.owner.whole.output, block.origin(), self.weights.column + column
+        epilogue, held = output.epilogue, list(zip(block.offsets, block.values, strict=True))
+        if epilogue.terms.bias or epilogue.terms.c or callable(epilogue.activation):  # Else zeros lie past the edge.
             left = output.args.columns - first - across
-            values = [select(fragment.offset(i)[1] < left, x, Float32(0)) for i, x in enumerate(values)]
+            held = [(offset, select(offset[1] < left, x, Float32(0))) for offset, x in held]
         inverses = {}
-        for below in (0, 8):
-            own = largest_magnitude([x for i, x in enumerate(values) if fragment.offset(i)[0] == below])
+        for below in dict.fromkeys(offset[0] for offset, _ in held):
+            own = largest_magnitude([x for offset, x in held if offset[0] == below])
             largest = fabs(warp_reduce(lambda x, y: largest_magnitude([x, y]), own, 4))
             scale, row = scale_for(largest, epilogue.dtype), self.weights.rows[strip] + down + below
             address = self.owner.args.out_scale.address_of(row, first // SCALE_BLOCK, self.weights.batch)
             leads = (across == 0) & (row < output.args.rows) & (first < output.args.columns)
             store_words("global", address, [select(largest == math.inf, largest, scale)], leads)
             inverses[below] = reciprocal(scale)
-        return [x * inverses[fragment.offset(i)[0]] for i, x in enumerate(values)]
+        return [x * inverses[offset[0]] for offset, x in held]

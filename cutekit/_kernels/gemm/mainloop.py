@@ -11,7 +11,7 @@ from cutekit._kernels.gemm.scales import BlockScales
 from cutekit.device.epilogue import DeferredStore
 from cutekit.device.mma import wait_for_wgmma, wgmma
 from cutekit.device.pipeline import Consumer, Stage
-from cutekit.device.ptx import Registers, Value, loop, when
+from cutekit.device.ptx import Registers, Value, loop, operands, ptx, shared_address, store_words, when
 from cutekit.device.scheduler import Work
 from cutekit.device.sync import (
     WARPGROUP,
@@ -42,6 +42,7 @@ class Mainloop:
     scales: BlockScales | None
     is_gathered: bool
     deferred: DeferredStore | None
+    pins_banks: bool
     variant: int = 0
 
     def own_work(self, tiles: Iterable[Work], knows_next: bool) -> Iterator[Work]:
@@ -155,7 +156,53 @@ class Mainloop:
         consumer.release()
         for (_, _, totals), factors in zip(parts, first_factors, strict=True):
             totals.assign(scaled(totals, factors))
-        for _ in loop(1, work.steps):
+        if self.variant & 2 and self.scales:
+            scales, lane = self.scales, lane_index()
+            slot, in_registers = Registers(1, Int32, fill=0), self.variant & 4
+            ahead = [
+                Registers(len({w for pair in scales._keys(fragment, count, at) for w in pair})) for _, at, _ in parts
+            ]
+            a_words = Registers(16, Int32, fill=0)
+            a_row = keep_in_register(self.first_strip + (lane & 15))
+
+            def look_ahead(ready: Value | None) -> None:
+                stage = self._wait(ready)
+                slot[0] = stage.index
+                for held, (row, at, _) in zip(ahead, parts, strict=True):
+                    held.assign(scales.fetch(stage, fragment, (own_row + row, across), count, at))
+                for k in range(4 if in_registers else 0):
+                    address = stage.tile(0).address_of(a_row, (lane >> 4) * 16 + 32 * k)
+                    text = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {operands(0, 4)}, [$4];"
+                    a_words.part(4 * k, 4 * k + 4).assign(ptx(text, address, returns=[Int32] * 4))
+
+            with when(work.steps > 1):
+                look_ahead(None)
+            for step in loop(1, work.steps):
+                stage = Stage(consumer.pipeline, slot[0])
+                for index, (row, at, totals) in enumerate(parts):
+                    factors, is_last = (
+                        list(scales.factors(list(ahead[index]), fragment, count, at)),
+                        index == len(parts) - 1,
+                    )
+                    b = _rows_of(stage.tile(1), 2 * at, columns)
+                    wgmma(
+                        fresh,
+                        a_words if in_registers else stage.tile(0),
+                        b,
+                        first_row + row,
+                        accumulate=never if index else False,
+                    )
+                    if is_last:
+                        ready[0] = consumer.is_ready()
+                    wait_for_wgmma(fresh)
+                    if is_last:
+                        consumer.release()
+                        with when(step + 1 < work.steps):
+                            look_ahead(ready[0])
+                    totals.assign(
+                        [total + part * factor for total, part, factor in zip(totals, fresh, factors, strict=True)]
+                    )
+        for _ in loop(1, work.steps) if not (self.variant & 2 and self.scales) else ():
             stage = self._wait(ready[0])
             for index, (row, at, totals) in enumerate(parts):
                 # Before the MMAs: a load issued among them waits for the tensor cores, and holds up those behind it.
@@ -169,6 +216,16 @@ class Mainloop:
                     consumer.release()
                 totals.assign([total + part for total, part in zip(totals, scaled(fresh, factors), strict=True)])
         self._pass_turn(work)
+        if self.pins_banks:
+            with when(never):
+                _pin_banks(sums)
+
+
+def _pin_banks(sums: Sequence[Registers]) -> None:
+    """Never runs. It makes ptxas keep each total in the other bank than its addend, as `SplitKPartials` explains."""
+    for number, totals in enumerate(sums):
+        for i in range(0, len(totals), 2):
+            store_words("shared", shared_address(8 * (number * len(totals) + i)), [totals[i + 1], totals[i]])
 
 
 def _rows_of(tile: SharedTile, first: int, count: int) -> SharedTile:

@@ -151,18 +151,29 @@ class BlockScales:
 
         The lane's very first sum is at `origin`.
         """
-        a_rows, b_rows = (side.grain for side in self.sides[:2])
-        places = [
-            (down, *divmod(across, self.warp_columns))
-            for down, across in map(fragment.offset, range(first, first + count))
-        ]
-        keys = [(down // a_rows, self._first_word(1 + half) + across // b_rows) for down, half, across in places]
-        first_a, first_b = origin[0] // a_rows, origin[1] // b_rows
-        a = {i: load_words("shared", stage.side_address(first_a + i), 1)[0] for i in sorted({i for i, _ in keys})}
-        run, b = 2 if self.is_outer_product else 1, {}
-        for j in sorted({j for _, j in keys})[::run]:
-            b |= dict(enumerate(load_words("shared", stage.side_address(first_b + j), run), j))
-        return (a[i] * b[j] for i, j in keys)
+        return self.factors(self.fetch(stage, fragment, origin, count, first), fragment, count, first)
+
+    def fetch(
+        self, stage: Stage, fragment: Fragment, origin: tuple[Value, Value], count: int, first: int = 0
+    ) -> list[Value]:
+        """The loads of `read`: A's words and then B's."""
+        a, b = map(sorted, map(set, zip(*self._keys(fragment, count, first), strict=True)))
+        first_a, first_b = (start // side.grain for start, side in zip(origin, self.sides, strict=False))
+        words = [load_words("shared", stage.side_address(first_a + i), 1)[0] for i in a]
+        run = 2 if self.is_outer_product else 1
+        return words + [x for j in b[::run] for x in load_words("shared", stage.side_address(first_b + j), run)]
+
+    def factors(self, words: Sequence[Value], fragment: Fragment, count: int, first: int = 0) -> Iterator[Value]:
+        """The multiplications of `read`."""
+        keys = self._keys(fragment, count, first)
+        held = dict(zip(sorted({word for pair in keys for word in pair}), words, strict=True))
+        return (held[i] * held[j] for i, j in keys)
+
+    def _keys(self, fragment: Fragment, count: int, first: int) -> list[tuple[int, int]]:
+        """For each sum, where in the stage its two scales are, counted from those of the lane's very first."""
+        (a, b, *_), offsets = self.sides, map(fragment.offset, range(first, first + count))
+        places = [(down, *divmod(across, self.warp_columns)) for down, across in offsets]
+        return [(down // a.grain, self._first_word(1 + half) + across // b.grain) for down, half, across in places]
 
 
 def _range(side: int, place: TileOrigin, args: EpilogueArguments) -> tuple[Value, Value]:

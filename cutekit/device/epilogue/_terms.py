@@ -6,13 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple, TypeVar
 
-from cutlass import Int64
+from cutlass import Float32, Int16, Int64
 
 from cutekit.device.epilogue._activations import activate
 from cutekit.device.ptx import (
+    ELEMENT_BYTES,
     Value,
     fabs,
     load_bits,
+    load_words,
     minimum,
     narrow,
     pack,
@@ -154,10 +156,17 @@ class Output:
     args: EpilogueArguments
 
     def read(self, which: int, row: Value, column: Value, batch: Batch) -> Value:
-        """The bits of `terms[which]` at an element, or at the nearest one inside the matrix."""
+        """The bits of `terms[which]` at an element, or at the nearest one inside the matrix.
+
+        A whole matrix may be the output itself, whose edge another warp may be writing, so it has zeros outside.
+        """
         term = self.epilogue.terms[which]
         matrix = self.args.terms[which]
         assert term is not None and matrix is not None
+        if term.by_row and term.by_column:
+            inside, bits = (row < self.args.rows) & (column < self.args.columns), 8 * ELEMENT_BYTES[term.dtype]
+            kind = Int16 if bits == 16 else Float32
+            return load_words("global", matrix.address_of(row, column, batch), 1, kind, inside, bits)[0]
         row = minimum(row, self.args.rows - 1) if term.by_row else 0
         column = minimum(column, self.args.columns - 1) if term.by_column else 0
         return load_bits("global", matrix.address_of(row, column, batch), term.dtype)

@@ -151,11 +151,6 @@ class Strips:
 
         return sums.map(finish, *tiles)
 
-    def _results(self, strip: int, first: int, sums: Sequence[Value]) -> list[Value]:
-        """`finish` on a lane's values, from its value `first` on."""
-        fragment = self.writer.fragment
-        return self.finish(strip, as_tile(sums, fragment), fragment.offset(first)[1]).values
-
     def _elements(self, strip: int, tile: RegisterTile, column: int) -> Iterator[tuple[Value, Value]]:
         """Where in the output each of a lane's values of the tile belongs."""
         lane_row, lane_column = tile.origin()
