@@ -163,10 +163,14 @@ class Operator:
                 key += index, x.size(), address % ALIGNMENT
             index += 1  # noqa: SIM113
         for prepared in self._cache.get(key, ()):
+            verified = prepared.verified
             for index, matches, size, span in prepared.guards:
-                x = tensors[index]
-                if not matches(x) or x.untyped_storage().nbytes() < x.storage_offset() * size + span:
+                if not matches(x := tensors[index]):
                     break
+                if addresses[index] != verified[index]:  # Storage that is freed or resized changes its address.
+                    if x.untyped_storage().nbytes() < x.storage_offset() * size + span:
+                        break
+                    verified[index] = addresses[index]
             else:
                 if (prepared.is_direct or not is_direct) and (prepared.is_current is None or prepared.is_current()):
                     return key, addresses, prepared
@@ -189,6 +193,7 @@ class _Prepared:
         self.guards = [
             (at(name), _guard(x), x.element_size() * bool(x.numel()), span_bytes(x)) for name, x in given.items()
         ]
+        self.verified = [-1] * len(tensors)  # the last address of each operand whose storage held all its elements
         self.is_direct, self.is_current = not needs_dispatcher(tensors), call.is_current
         self._owner, self._options, self._substitute = owner, options, call.substitute
         self._spans = {index: span for index, _, _, span in self.guards}

@@ -107,8 +107,8 @@ def _is_narrow(config: Config) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _offered(problem: Problem, sm_count: int, whole_menu: bool) -> tuple[Config, ...]:
-    """The kernels that suit a problem whose M has been made a typical one."""
+def _offered(problem: Problem, sm_count: int, whole_menu: bool) -> tuple[tuple[Config, ...], Kernels]:
+    """The kernels that suit a problem whose M has been made a typical one, and what the model needs of them."""
     transposed = problem.out.is_column_major
     upright = problem.transposed() if transposed else problem
     # A wide swapped tile needs TMA to store it, and would have a block scale for each of its columns.
@@ -116,15 +116,21 @@ def _offered(problem: Problem, sm_count: int, whole_menu: bool) -> tuple[Config,
     oriented = _oriented(problem.a.element_bytes, transposed, problem.n <= _NARROW, can_swap)
     seen = problem, problem.transposed()
     menu = tuple(c for c in oriented if not kernel_for(seen[c.swap], c).may_spill)
-    return menu if whole_menu else _dozen(problem, menu, sm_count)
+    menu = menu if whole_menu else _dozen(problem, menu, sm_count)
+    return menu, Kernels.of(problem, menu)
+
+
+@functools.cache
+def _split(config: Config, splits: int, in_cluster: bool) -> Config:
+    return dataclasses.replace(config, splits=splits, reduce_in="cluster" if in_cluster else "workspace")
 
 
 def candidates(problem: Problem, sm_count: int, whole_menu: bool = False) -> Iterator[Candidate]:
     """Each useful split of the dozen kernels that suit this N and K. They are the same for every M."""
     # Along a column-major output, whether M ends on 16 bytes decides how it is stored.
     typical_m = int(_TYPICAL_M[-1]) + problem.out.is_column_major * bool(problem.m * problem.out.element_bytes % 16)
-    menu = _offered(dataclasses.replace(problem, m=typical_m), sm_count, whole_menu)
-    kernels, m = Kernels.of(problem, menu), np.array(problem.m, float)
+    menu, kernels = _offered(dataclasses.replace(problem, m=typical_m), sm_count, whole_menu)
+    m = np.array(problem.m, float)
     splits, in_cluster = _ways(kernels, m, sm_count)
     times, limits = estimate(kernels, m, splits, in_cluster, sm_count)
     times += _WORKSPACE_TOLL * ((splits > 1) & ~in_cluster)
@@ -132,6 +138,6 @@ def candidates(problem: Problem, sm_count: int, whole_menu: bool = False) -> Ite
     for i, listed in enumerate(menu):
         ways = {(int(n), bool(n > 1 and in_cluster[j])): j for j, n in enumerate(splits[i])}
         for (count, is_in_cluster), j in ways.items():
-            config = dataclasses.replace(listed, splits=count, reduce_in="cluster" if is_in_cluster else "workspace")
+            config = _split(listed, count, is_in_cluster)
             reason = f"bound by {LIMITS[limits[i, j]]}; its tiles make {tiles[i, 0] / sm_count:.2f} waves"
             yield Candidate(config, float(times[i, j]), reason)
