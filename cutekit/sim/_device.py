@@ -85,7 +85,7 @@ class Device(Target):
             self.report.add_error(error)
 
     def run(
-        self, function: Callable[..., Any], /, *args: Any, tensors: Sequence[torch.Tensor] = (), **kwargs: Any
+        self, function: Callable[..., Any], *args: Any, tensors: Sequence[torch.Tensor] = (), **kwargs: Any
     ) -> None:
         """Compiles a `cute.jit` function for this device, and runs the kernels that it launches.
 
@@ -99,7 +99,7 @@ class Device(Target):
         with self._serving((args, list(kwargs.values()), tensors), function.ptx):
             function.call(args, kwargs)
 
-    def compile(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def compile(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Compiles once what `run` can then take in place of `function`, on any device of this architecture.
 
         The result's `ptx` is the text that line numbers in reports refer to.
