@@ -13,7 +13,7 @@ from cutekit.sim._isa.lanes import REDUCTIONS
 from cutekit.sim._memory import RANK_SHIFT, WINDOW_SHIFT, WINDOWS
 from cutekit.sim._order import join
 from cutekit.sim._ptx import BUFFER, Address
-from cutekit.sim._values import ALL, LANES, U32, U64, UNSIGNED, Array, Type, Value, members, stack
+from cutekit.sim._values import ALL, U32, U64, UNSIGNED, Array, Type, Value, members, stack
 from cutekit.sim._warp import Warp
 
 SCOPES = ("cta", "cluster", "gpu", "sys")
@@ -205,58 +205,6 @@ def _atomic(i: Instruction) -> Step:
             _publish(w, found, size, releases, not kind.is_float)
         elif unpack and w.polls_again((rows.tobytes(), old.tobytes())):
             yield w.grid.flags
-
-    return step
-
-
-def _matrices(i: Instruction, operand: int, writes: bool) -> tuple[Callable[[Warp], places.Place], bool]:
-    """For ldmatrix and stmatrix: a function that locates the rows, and whether to transpose."""
-    i.together()
-    i.need("m8n8")
-    i.need("b16")
-    transposes, (count,) = bool(i.take("trans")), i.numbers(r"x([124])") or [1]
-    locate = places.accessor(i, operand, i.space(), 16, writes)
-
-    def rows(w: Warp) -> places.Place:
-        w.require_all_lanes()
-        place = locate(w, 2 ** (8 * count) - 1)[0]
-        return place._replace(rows=np.full(8 * count, place.rows)) if type(place.rows) is int else place
-
-    return rows, transposes
-
-
-def _transposed(fragments: Array) -> Array:
-    return fragments.view(np.uint16).reshape(-1, 8, 8).transpose(0, 2, 1).ravel()
-
-
-@instruction("ldmatrix")
-def _load_matrices(i: Instruction) -> Step:
-    (locate, transposes), targets = _matrices(i, 1, False), i.targets()
-
-    def step(w: Warp) -> None:
-        place = locate(w)
-        if place.memory.history:
-            place.memory.history.read(place.rows, 16 // place.memory.granule, w.stamp(), w.clock)
-        if w.grid.counters:
-            w.grid.counters.access(w, [place], 16, "ldmatrix")
-        rows = place.memory.cells(16).take(place.rows)
-        fragments = (_transposed(rows) if transposes else rows).view(np.uint32).reshape(-1, LANES)
-        for d, fragment in zip(targets, fragments, strict=True):
-            w.regs[d] = fragment
-
-    return step
-
-
-@instruction("stmatrix")
-def _store_matrices(i: Instruction) -> Step:
-    (locate, transposes), sources = _matrices(i, 0, True), i.sources(1)
-
-    def step(w: Warp) -> None:
-        fragments = stack([w.regs[a] for a in sources], U32.dtype).ravel()
-        place = locate(w)
-        places.write(w, place, (_transposed(fragments) if transposes else fragments).view("V16"), together=True)
-        if w.grid.counters:
-            w.grid.counters.access(w, [place], 16, "stmatrix")
 
     return step
 
