@@ -5,6 +5,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+_MAX_CONTINUED = 8  # lines
+
+
+def source_text(file: str, line: int) -> str:
+    """A line of Python, with those that follow it if it leaves a bracket open. Empty if the file cannot be read."""
+    text = linecache.getline(file, line).strip()
+    for following in range(line + 1, line + _MAX_CONTINUED):
+        if sum(map(text.count, "([")) <= sum(map(text.count, ")]")) or "#" in text:
+            break
+        more = linecache.getline(file, following).strip()
+        text = text.removesuffix(",") + more if more.startswith(")") else text + " " * (text[-1] not in "([") + more
+    return text
+
 
 @dataclass(frozen=True)
 class Site:
@@ -24,14 +37,14 @@ class Site:
 
     @property
     def location(self) -> str:
-        """ "file.py:12", or the line of PTX if there is no other."""
+        """Such as "file.py:12"; or the line of PTX if there is no other."""
         return f"{self.file}:{self.line}" if self.file else f"PTX line {self.ptx_line}"
 
     @property
     def place(self) -> str:
         """The lines of a report that say where this is."""
         lines = [f"{self.location + ', ' if self.file else ''}PTX line {self.ptx_line}: {self.ptx}"]
-        if code := linecache.getline(self.file, self.line).strip():
+        if code := source_text(self.file, self.line):
             lines.append(f"  | {code}")
         return "\n    ".join(lines + [f"called from {caller}" for caller in self.callers])
 

@@ -118,6 +118,9 @@ class Grid:
         self._latest = key
         return False
 
+    def racing_statements(self) -> set[object]:
+        return {index for kind, *statements in self._seen if kind == "race" for index in statements}
+
     def found(self, error: SimulationError) -> None:
         """Takes a finding after which the kernel could run on."""
         error.found_at(error.sites[0])

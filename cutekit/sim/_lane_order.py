@@ -1,5 +1,6 @@
 """Races between the lanes of one warp, which need not run in step between the instructions at which they meet."""
 
+from collections import deque
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -58,6 +59,7 @@ class LaneOrder:
         cells = len(warp.cta.shared.data) // warp.cta.shared.granule
         self._reads, self._writes = _Accesses("read", cells), _Accesses("written", cells)
         self.is_empty = True
+        self._copies: deque[tuple[int, tuple[Any, int, int, int]]] = deque(maxlen=_MAX_PENDING)  # with their ticks
 
     def meet(self) -> None:
         self._reads.clear()
@@ -76,6 +78,19 @@ class LaneOrder:
                 if earlier.pending or earlier.entered:
                     self._check("written", earlier, rows, width, mask)
         self._note(self._writes, rows, width, mask)
+
+    def start_copy(self, tick: int, rows: Array, width: int, mask: int) -> None:
+        """A cp.async counts as its lane's write from the wait that covers it."""
+        self._copies.append((tick, (rows, width, mask, self._warp.at)))
+
+    def finish_copies(self, tick: int) -> None:
+        while self._copies and self._copies[0][0] <= tick:
+            self._writes.pending.append(self._copies.popleft()[1])
+            self.is_empty = False
+
+    def hand_over_copies(self) -> None:
+        """An mbarrier now says when the copies so far have landed, to every lane."""
+        self._copies.clear()
 
     def check_copy(self, rows: Array, width: int) -> None:
         """For a bulk copy out of shared memory, which the running lanes issue."""

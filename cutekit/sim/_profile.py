@@ -4,16 +4,16 @@ import dataclasses
 import html
 import io
 import json
-import linecache
 import re
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from cutekit.sim._counters import Counters
+from cutekit.sim._errors import source_text
 from cutekit.sim._ptx import BUFFER, Statement
 
 if TYPE_CHECKING:
@@ -142,9 +142,10 @@ class Profile:
         for title, header, rows, numeric, marked in self._tables():
             table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
             for k, name in enumerate(header):
-                table.add_column(
-                    name, justify="right" if k in numeric else "left", overflow="fold", no_wrap=k in numeric
-                )
+                width = max(len(part) for row in [header, *rows] for part in row[k].split("\n"))
+                whole = k in numeric or name == "line"  # On a narrow screen, only the other columns give way.
+                side: Literal["left", "right"] = "right" if k in numeric else "left"
+                table.add_column(name, justify=side, no_wrap=whole, min_width=width if whole else None)
             for i, row in enumerate(rows):
                 table.add_row(*(Text(cell, "bold red" if (i, k) in marked else "") for k, cell in enumerate(row)))
             parts += [Text(title, "bold"), table]
@@ -177,7 +178,7 @@ def _line_of(statement: Statement) -> LineProfile:
     file, line, callers = statement.source
     if not file:
         return LineProfile("", statement.line, (), statement.site("", "").ptx)
-    return LineProfile(file, line, callers, linecache.getline(file, line).strip())
+    return LineProfile(file, line, callers, source_text(file, line))
 
 
 def _summarise(name: str, launches: list[Counters]) -> KernelProfile:
@@ -232,7 +233,8 @@ def _traffic(kernel: KernelProfile) -> _Table:
             excess = f" ({count / ideal:.3g}x)" if count > ideal else ""
             row += [f"{count:,}{excess}", f"{ideal:,}"] if count else ["", ""]
         rows.append([*row, textwrap.shorten(line.code, _CODE_WIDTH, placeholder=" ...")])
-    name = kernel.name[:70] + "..." * (len(kernel.name) > 70)
+    name = kernel.name.removeprefix("kernel_cutlass_")
+    name = name[:40] + "..." * (len(name) > 40)
     launches = f"{kernel.launches} launch{'es' * (kernel.launches > 1)}"
     header = ["line", "shared\nwavefronts", "ideal", "global\nsectors", "ideal", "code"]
     title = f"{name}: {launches}, {kernel.total('instructions'):,} warp instructions"

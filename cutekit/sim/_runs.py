@@ -48,10 +48,10 @@ def _run(grid: Grid, parameters: bytes, buffers: list[Buffer]) -> None:
     grid.run()
     if grid.launch.failed or not grid.unwritten_reads or not grid.memory.can_undo():
         return
-    racing = {site.ptx_line for finding in grid.launch.findings if finding.kind == "race" for site in finding.sites}
+    racing = grid.racing_statements()  # A read that comes too early may well come before any write.
     lines: dict[object, list[int]] = {}
     for index, (_, site) in grid.unwritten_reads.items():
-        if site.ptx_line not in racing:
+        if index not in racing:
             lines.setdefault((site.location, site.callers), []).append(index)
     groups = list(lines.values())
     if not groups or not _matters(grid, parameters, buffers, [index for group in groups for index in group]):

@@ -218,6 +218,7 @@ def test_the_runs_that_decide_that_leave_no_trace():
 
 
 STORE_OWN, LOAD_NEXT = "st.shared.b32 [%r20], %t;", "xor.b32 %r2, %r20, 4; ld.shared.b32 %r1, [%r2];"
+COPY_OWN = "cp.async.ca.shared.global [%r20], [%in], 4; bar.warp.sync -1; cp.async.wait_all;"
 ONE_STORES = when("eq %t, 0", BULK.replace("256", "128") + "cp.async.bulk.wait_group.read 0;")
 
 
@@ -228,6 +229,9 @@ ONE_STORES = when("eq %t, 0", BULK.replace("256", "128") + "cp.async.bulk.wait_g
         ("st.shared.b32 [%s], 7; ld.shared.b32 %r1, [%s];", False),
         (STORE_OWN + "shfl.sync.idx.b32 %r1, %t, 0, 31, -1;" + LOAD_NEXT, False),
         (STORE_OWN + "fence.proxy.async; bar.warp.sync -1;" + ONE_STORES, False),
+        (COPY_OWN + "ld.shared.b32 %r1, [%r20];", False),
+        (COPY_OWN + "bar.warp.sync -1;" + LOAD_NEXT, False),
+        (COPY_OWN + LOAD_NEXT, True),
         (STORE_OWN + "fence.proxy.async;" + ONE_STORES, True),
         (STORE_OWN + "bar.warp.sync -1;" + LOAD_NEXT + "st.shared.b32 [%r20], 77;", True),
         (STORE_OWN + when("eq %t, 0", "st.shared.b8 [%s+5], 9;"), True),

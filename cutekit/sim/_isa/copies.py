@@ -188,6 +188,7 @@ def _thread_copy(i: Instruction) -> Step:
         data = items.view(cells.dtype).ravel().take(members(mask))
         w.cta.history.write(rows, size // shared.granule, queue.next_stamp(w.at), w.clock)
         queue.push(lambda: cells.__setitem__(rows, data), w.time + _LATENCY)
+        w.lane_order.start_copy(queue.issued, rows, size // shared.granule, mask)
 
     return step
 
@@ -206,6 +207,7 @@ def _wait(i: Instruction) -> Step:
         tick = queue.issued if pending is None else queue.tick_before(pending)
         queue.land(tick)
         w.acquire(queue.publish(tick, w.clock), f"its {PER_THREAD}s")
+        w.lane_order.finish_copies(tick)
 
     return step
 
@@ -240,6 +242,7 @@ def _arrive_after_copies(i: Instruction) -> Step:
 
     def step(w: Warp) -> None:
         queue = w.queue(PER_THREAD)
+        w.lane_order.hand_over_copies()
         for (at,), lanes in w.distinct(address(w)):
             barrier = places.mbarrier(w, space, at)
             barrier.pending += 0 if counted else lanes
