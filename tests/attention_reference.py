@@ -4,6 +4,8 @@ import math
 
 import torch
 
+import cutekit
+
 FP8 = torch.float8_e4m3fn
 TOLERANCES = {torch.bfloat16: 5e-3, torch.float16: 7e-4, FP8: 4e-2}
 GRADIENT_TOLERANCES = {torch.bfloat16: 8e-3, torch.float16: 1.2e-3}
@@ -40,17 +42,18 @@ def sequence_reference(q, k, v, causal=False, softmax_scale=None, window_size=(N
     group, (left, right) = q.shape[1] // k.shape[1], (math.inf if x in (None, -1) else x for x in window_size)
     ahead = torch.arange(len(k), device=q.device) - torch.arange(len(k) - len(q), len(k), device=q.device)[:, None]
     hidden = (ahead < -left) | (ahead > (0 if causal else right))
-    outs, lses = [], []
-    for head in range(q.shape[1]):
-        scores = q[:, head] @ k[:, head // group].T * (q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale)
+    scale, outs, lses = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale, [], []
+    step = group if len(q) * len(k) * group < 2**25 else 1
+    for head in range(0, q.shape[1], step):
+        scores = scale * q[:, head : head + step].transpose(0, 1) @ k[:, head // group].T
         scores = (softcap * torch.tanh(scores / softcap) if softcap else scores).masked_fill(hidden, -math.inf)
-        sink = q.new_full((), -math.inf) if sinks is None else sinks[head].double()
-        scores = torch.cat([scores, sink.expand(len(q), 1)], 1)
-        is_empty = scores.isneginf().all(1, keepdim=True)
+        sink = q.new_full((step,), -math.inf) if sinks is None else sinks[head : head + step].double()
+        scores = torch.cat([scores, sink.view(step, 1, 1).expand(-1, len(q), 1)], 2)
+        is_empty = scores.isneginf().all(2, keepdim=True)
         scores = scores.masked_fill(is_empty, 0)
-        lses.append(scores.logsumexp(1).masked_fill(is_empty[:, 0], -math.inf))
-        outs.append(scores.softmax(1).masked_fill(is_empty, 0)[:, :-1] @ v[:, head // group])
-    return torch.stack(outs, 1), torch.stack(lses)
+        lses.append(scores.logsumexp(2).masked_fill(is_empty[..., 0], -math.inf))
+        outs.append(scores.softmax(2).masked_fill(is_empty, 0)[..., :-1] @ v[:, head // group])
+    return torch.cat(outs).transpose(0, 1), torch.cat(lses)
 
 
 def reference(q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, page_table=None, **options):
@@ -98,3 +101,25 @@ def assert_right(results, q, k, v, **options):
         assert lse.dtype == torch.float32
         slack = 2e-3 if q.dtype == FP8 else 1e-4 if options.get("softcap") else 2e-5
         torch.testing.assert_close(lse.double(), expected_lse, atol=5 * slack, rtol=slack)
+
+
+def assert_gradients(q, k, v, through_lse=False, **options):
+    """Checks the results, and the gradients of a random linear loss. Unused rows may hold NaN."""
+    given = {"q": q, "k": k, "v": v} | ({} if options.get("sinks") is None else {"sinks": options["sinks"]})
+    ours = {name: x.detach().requires_grad_() for name, x in given.items()}
+    exact = {name: x.detach().double().requires_grad_() for name, x in given.items()}
+    results = cutekit.attention(**options | ours, return_lse=True)
+    assert_right(results, q, k, v, **options)
+    weights = [torch.randn_like(x) for x in results[: 1 + through_lse]]
+    grads = torch.autograd.grad(results[: len(weights)], list(ours.values()), weights)
+    references = reference(**options | exact)[: len(weights)]
+    expected = torch.autograd.grad(references, list(exact.values()), [x.double() for x in weights])
+    tolerance = GRADIENT_TOLERANCES[q.dtype]
+    floor = 0.05 * float(expected[2].norm())  # With one key, dQ and dK are 0 only because two terms cancel.
+    for name, grad, wanted in zip(given, grads, expected, strict=True):
+        assert (grad.shape, grad.dtype) == (given[name].shape, given[name].dtype)
+        wrong = grad.double() - wanted
+        assert wrong.norm() <= (4 if name == "sinks" else 1) * tolerance * max(wanted.norm(), floor), name
+        if name != "sinks" and wanted.any():
+            sizes = wanted.norm(dim=-1)
+            assert (wrong.norm(dim=-1) <= 6 * tolerance * sizes.clamp(min=sizes.max() / 4)).all(), name

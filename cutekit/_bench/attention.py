@@ -1,4 +1,4 @@
-"""Attention forward. The peers run in bfloat16 throughout, since neither has FP8 on Hopper."""
+"""Attention forward, on plain batches. The peers run in bfloat16 throughout, since neither has FP8 on Hopper."""
 
 import math
 from collections.abc import Iterator

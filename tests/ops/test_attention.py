@@ -69,21 +69,13 @@ def test_wrong_bounds_on_the_lengths_change_nothing(device):
 
 
 @pytest.mark.parametrize("wrong", [[0, 500, 90], [90, 40, 0], [-(2**31), 2**31 - 1, -7], [5, 5, 2**31 - 1]], ids=str)
-def test_wrong_cu_seqlens_stay_inside_the_tensors(device, wrong, monkeypatch):
-    """The simulator reports any access outside a tensor. On a GPU, the margins would show a write."""
-    q, k, v = random_qkv(device, BF16, None, 90, 90, 1, 1, 128)
-    wrong, margin, buffers = torch.tensor(wrong, dtype=torch.int32, device=device), 1 << 16, []
-
-    def with_margins(shape, dtype, device, empty=torch.empty):
-        count = empty(shape, device="meta").numel()
-        buffers.append(torch.full((count + 2 * margin,), 7, dtype=dtype, device=device))
-        return buffers[-1][margin:-margin].view(shape)
-
-    cutekit.attention(q, k, v, cu_seqlens_q=wrong, cu_seqlens_k=wrong, return_lse=True)
-    with monkeypatch.context() as patch:
-        patch.setattr(torch, "empty", with_margins)
-        cutekit.attention(q, k, v, cu_seqlens_q=wrong, cu_seqlens_k=wrong, return_lse=True)
-    assert len(buffers) >= 2 and all((x[:margin] == 7).all() and (x[-margin:] == 7).all() for x in buffers)
+def test_wrong_cu_seqlens_stay_inside_the_tensors(wrong):
+    """The simulator reports any access outside a tensor. Sequences that overlap do race for their rows."""
+    tensors = [x.requires_grad_() for x in random_qkv("cpu", BF16, None, 90, 90, 1, 1, 128)]
+    wrong = torch.tensor(wrong, dtype=torch.int32)
+    with cutekit.sim.device("sm_90a", check_races=False) as gpu:
+        cutekit.attention(*tensors, cu_seqlens_q=wrong, cu_seqlens_k=wrong).sum().backward()
+    assert any("backward" in launch.name for launch in gpu.launches)
 
 
 def test_descales_in_every_form(device):
@@ -142,6 +134,7 @@ def tensors(q=(1, 8, 4, 64), k=(1, 8, 2, 64), v=None, dtype=BF16, **others):
 
 
 PACKED = {"q": (8, 4, 64), "k": (8, 2, 64)}
+LEAF = {"q": tensors()["q"].requires_grad_()}
 STARTS = torch.tensor([0, 8], dtype=torch.int32)
 
 
@@ -175,7 +168,10 @@ STARTS = torch.tensor([0, 8], dtype=torch.int32)
         (tensors() | {"v": torch.zeros(1, 8, 2, 64).half()}, TypeError, "one type"),
         (tensors() | {"k": None}, TypeError, "k is a NoneType. Pass a dense"),
         (tensors() | {"v": tensors()["v"].to("meta")}, ValueError, "one device"),
-        (tensors() | {"q": tensors()["q"].requires_grad_()}, NotImplementedError, "no backward pass"),
+        (tensors(page_table=STARTS[None, :1]) | LEAF, NotImplementedError, "no gradient.*page_table"),
+        (tensors(k_descale=torch.ones(1)) | LEAF, NotImplementedError, "no gradient.*k_descale"),
+        (tensors(dtype=FP8) | LEAF, NotImplementedError, "no gradient.*FP8"),
+        (tensors(out=tensors()["q"]) | LEAF, ValueError, "cannot record gradients"),
         (tensors(**PACKED, cu_seqlens_q=STARTS), ValueError, "Pass both"),
         (tensors(**PACKED, cu_seqlens_q=STARTS.long(), cu_seqlens_k=STARTS), TypeError, "int64"),
         (tensors(**PACKED, cu_seqlens_q=STARTS, cu_seqlens_k=STARTS[:1]), ValueError, r"\(batch \+ 1,\)"),

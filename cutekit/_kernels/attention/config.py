@@ -74,7 +74,7 @@ class Config:
     block: int = 128
     stages: int = 2
     overlap: bool = True  # A block's Q·K is issued with the last one's P·V, which takes registers for both.
-    early: int = 0  # A lane exponentiates this many scores, a multiple of 8, first: under P·V, or to save registers.
+    early: int = 0  # These columns, a multiple of 16, are exponentiated first: under P·V, or to save registers.
     pingpong: bool = True  # Warpgroups issue their MMAs in a fixed rotation.
     query_registers: bool = False  # 16 bits only
     promote_every: int = 1  # Blocks that FP8 MMAs sum by themselves: a power of two, and 1 without `overlap`.

@@ -2,20 +2,21 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from cutlass import Float32, Int32, Uint32
 
 from cutekit._kernels.attention.config import WARP_ROWS, Config
-from cutekit._kernels.attention.softmax import OnlineSoftmax, Sums, row_of, tanh
+from cutekit._kernels.attention.mask import Span, lane_columns, span_in_lane
+from cutekit._kernels.attention.softmax import OnlineSoftmax, Sums, tanh
 from cutekit._kernels.attention.work import Work
 from cutekit.device.mma import WGMMA_ROWS, wait_for_wgmma, wgmma
 from cutekit.device.pipeline import Consumer
-from cutekit.device.ptx import ELEMENT_BYTES, Registers, Value, divide, loop, pack, ptx, select, when
-from cutekit.device.sync import WARPGROUP, lane_index, named_barrier_arrive, named_barrier_sync, warp_index
-from cutekit.device.tiles import MmaFragment, SharedTile, load_blocks
+from cutekit.device.ptx import ELEMENT_BYTES, Registers, Value, loop, pack, ptx, select, when
+from cutekit.device.sync import WARPGROUP, named_barrier_arrive, named_barrier_sync, warp_index
+from cutekit.device.tiles import RegisterTile, SharedTile, load_blocks
 
 _PINGPONG_BARRIERS = 2
 _PARTIAL_COLUMNS = 128
@@ -60,24 +61,29 @@ class PingPong:
                 named_barrier_sync(2 * WARPGROUP, _PINGPONG_BARRIERS)
 
 
+def _accumulator(columns: int) -> RegisterTile:
+    """A warp's strip of a product, whose contents are undefined."""
+    return RegisterTile.of(Registers(columns // 2, fill=None))
+
+
 class Mainloop:
     """The registers of a tile in progress. Every method is traced in line."""
 
     def __init__(self, config: Config, operands: Consumers, pingpong: PingPong, work: Work) -> None:
         self.config, self.operands, self.pingpong, self.work = config, operands, pingpong, work
         (scale,) = ptx("and.b32 $0, $1, 0x7fffffff;", *work.uniform("scale"), returns=[Float32])
-        self.softmax = OnlineSoftmax.start(scale, config.dtype, config.block)
         (self.masked_blocks,) = work.uniform("masked_blocks")
         self.clear_blocks = work.uniform("clear_blocks")[0] if config.window else None
-        self.scores = Registers(config.block // 2, fill=None)
+        self.scores = _accumulator(config.block)
+        self.softmax = OnlineSoftmax(self.scores, scale, config.dtype)
         self.probabilities = Registers(config.block * ELEMENT_BYTES[config.dtype] // 8, Int32, fill=None)
-        self.out = Registers(config.value_size // 2, fill=None)
+        self.out = _accumulator(config.value_size)
 
         # FP8 MMAs cut their sums off at 13 bits, which would lose a quarter of a long row. So they start a new partial
         # sum every `promote_every` blocks, and the last is promoted: added to `out` in float32.
-        self.partial = Registers(min(config.value_size, _PARTIAL_COLUMNS) // 2, fill=None)
+        self.partial = _accumulator(min(config.value_size, _PARTIAL_COLUMNS))
         self.accumulate: Value = False
-        if config.is_fp8 and not config.overlap and len(self.partial) == len(self.scores):
+        if config.is_fp8 and not config.overlap and self.partial.shape == self.scores.shape:
             # The two can share registers. If ptxas could tell that this is false, it would keep them apart and spill.
             self.partial, self.accumulate = self.scores, self.masked_blocks < 0
 
@@ -85,10 +91,10 @@ class Mainloop:
         """Leaves the sum of the values, weighted by the probabilities, in `out`."""
         config, (queries, keys, _) = self.config, self.operands
         query, row = self._query(queries.wait().tile(0)), self.pingpong.own * WGMMA_ROWS
-        wgmma(self.scores, query, keys.wait(uniform=True).tile(0), row, accumulate=False)
-        self.out.assign([0.0] * len(self.out))
+        wgmma(self.scores.registers, query, keys.wait(uniform=True).tile(0), row, accumulate=False)
+        self.out.assign(0.0)
         self._finish_scores(pending=0)
-        self._mask(0, range(len(self.scores)))
+        self._mask(0, 0, config.block)
         self._exponentiate(self.softmax.update_max(self.scores)[1])
         self.softmax.accept()
         for block in loop(1, blocks):
@@ -97,7 +103,7 @@ class Mainloop:
                 if not config.overlap:
                     self._start_values(block - 1)
                     self._finish_values(block - 1)
-                wgmma(self.scores, query, key, row, self.accumulate)
+                wgmma(self.scores.registers, query, key, row, self.accumulate)
                 if config.overlap:
                     self._start_values(block - 1)
             self._finish_scores(pending=int(config.overlap))
@@ -111,9 +117,9 @@ class Mainloop:
         """Turns a block's scores into probabilities, and meanwhile finishes the last block's P·V."""
         config, early = self.config, None
         if config.early:  # The branch in each mask keeps ptxas from moving this behind the wait for P·V.
-            self._mask(block, range(config.early))
-            early = self._packed(*self.softmax.exponentiate(self.scores.part(0, config.early)))
-        self._mask(block, range(config.early, len(self.scores)))
+            self._mask(block, 0, config.early)
+            early = self._packed(*self.softmax.exponentiate(self.scores[:, : config.early]))
+        self._mask(block, config.early, config.block)
         if config.overlap:
             self._finish_values(block - 1)
         with self.softmax.out_of_range(self._exponentiate(early=early)) as falls:
@@ -133,79 +139,74 @@ class Mainloop:
         return query
 
     def _finish_scores(self, pending: int) -> None:
-        wait_for_wgmma(self.scores, pending=pending)
+        wait_for_wgmma(self.scores.registers, pending=pending)
         self.operands.keys.release()
 
-    def _mask(self, block: Value, part: range) -> None:
-        """Applies softcap and the mask to some of the scores."""
-        config = self.config
+    def _mask(self, block: Value, start: int, stop: int) -> None:
+        """Applies softcap and the mask to some columns of the scores."""
+        config, scores = self.config, self.scores[:, start:stop]
         if config.softcap:
             (tanh_scale,) = self.work.read("tanh_scale", kind=Float32)
-            for i in part:
-                self.scores[i] = tanh(self.scores[i] * tanh_scale)
+            scores.assign(scores.map(lambda x: tanh(x * tanh_scale)))
+
+        def span() -> Span:
+            positions = scores.row_indices() + warp_index() * WARP_ROWS >> config.pack.bit_length() - 1
+            return span_in_lane(self.work.mask(), positions, block * config.block - start)
+
         with when(block < self.masked_blocks):
             with when(self.work.read("scale", kind=Float32)[0] < 0):  # Every block then counts as masked.
-                for i in part:
-                    self.scores[i] = -self.scores[i]
-            self._hide(block, part, "end")
+                scores.assign(-scores)
+            scores.assign(scores.map(lambda x, i, end: select(i < end, x, -math.inf), lane_columns(scores), span().end))
         if config.window:
             with when(Uint32(block - self.masked_blocks) >= Uint32(self.clear_blocks)):
-                self._hide(block, part, "begin")
+                columns, begin = lane_columns(scores), span().begin
+                scores.assign(scores.map(lambda x, i, begin: select(i >= begin, x, -math.inf), columns, begin))
 
-    def _hide(self, block: Value, part: range, edge: str) -> None:
-        """Sets the scores beyond one edge of each row's span to -inf."""
-        fragment, mask = MmaFragment(), self.work.mask()
-        first_row, first_column = fragment.lane_origin(lane_index())
-        positions = [divide(warp_index() * WARP_ROWS + first_row + down, self.config.pack)[0] for down in (0, 8)]
-        edges = [getattr(mask.visible(x), edge) + block * self.config.block - first_column for x in positions]
-        for i in part:
-            limit, column = edges[row_of(i)], fragment.offset(i)[1]
-            self.scores[i] = select(limit > column if edge == "end" else limit <= column, self.scores[i], -math.inf)
-
-    def _exponentiate(self, offsets: list[Value] | None = None, early: tuple[list[Value], Sums] | None = None) -> Sums:
+    def _exponentiate(self, offsets: RegisterTile | None = None, early: tuple[list[Value], Sums] | None = None) -> Sums:
         """Sets `probabilities`, of which the first may have been worked out `early`."""
         first, sums = early or ([], None)
-        scores = self.scores.part(self.config.early if early else 0, len(self.scores))
+        scores = self.scores[:, self.config.early if early else 0 :]
         rest, sums = self._packed(*self.softmax.exponentiate(scores, offsets, sums))
         # A plain copy would count as a write to the running MMA's operand, and ptxas would run all MMAs one by one.
         zero = self.masked_blocks >> 31 if early else 0
         self.probabilities.assign([word | zero for word in first] + rest)
         return sums
 
-    def _packed(self, values: list[Value], sums: Sums) -> tuple[list[Value], Sums]:
+    def _packed(self, probabilities: RegisterTile, sums: Sums) -> tuple[list[Value], Sums]:
+        values = probabilities.values
         if self.config.is_fp8:  # A word takes four keys of one row, in the order that the transpose gives V.
             values = [values[first + i] for first in range(0, len(values), 8) for i in (0, 1, 4, 5, 2, 3, 6, 7)]
         return list(pack(values, self.config.dtype)), sums
 
-    def _rescale(self, factors: Sequence[Value]) -> None:
+    def _rescale(self, factors: RegisterTile) -> None:
         for sums in (self.out, self.partial) if self.config.promote_every > 1 else (self.out,):
-            sums.assign([value * factors[row_of(i)] for i, value in enumerate(sums)])
+            sums *= factors
 
     def _start_values(self, block: Value) -> None:
         """Starts P·V. If `partial` holds only some of its columns, all but the last of those are finished too."""
         value, every = self.operands.values.wait(uniform=True).tile(0), self.config.promote_every
         if not self.config.is_fp8:
-            wgmma(self.out, self.probabilities, value)
+            wgmma(self.out.registers, self.probabilities, value)
             return
-        width = 2 * len(self.partial)
+        width = self.partial.shape[1]
         for column in range(0, self.config.value_size, width):
             if column:
-                wait_for_wgmma(self.partial)
+                wait_for_wgmma(self.partial.registers)
                 self._promote(column - width)
             slot = value.slot * (self.config.value_size // width)
             part = SharedTile(value.dtype, (width, value.shape[1])).at(value.address + column * value.span, slot)
             accumulate = self.accumulate if every == 1 else block & every - 1 != 0
-            wgmma(self.partial, self.probabilities, part, accumulate=accumulate)
+            wgmma(self.partial.registers, self.probabilities, part, accumulate=accumulate)
 
     def _finish_values(self, block: Value | None) -> None:
         """`block` is None for the last one."""
         config = self.config
-        wait_for_wgmma(self.partial if config.is_fp8 else self.out)
+        wait_for_wgmma((self.partial if config.is_fp8 else self.out).registers)
         self.operands.values.release()
         if config.is_fp8:
             with when(block is None or config.promote_every == 1 or block + 1 & config.promote_every - 1 == 0):
-                self._promote(config.value_size - 2 * len(self.partial))
+                self._promote(config.value_size - self.partial.shape[1])
 
     def _promote(self, column: int) -> None:
-        for i, part in enumerate(self.partial, column // 2):
-            self.out[i] += part
+        sums = self.out[:, column : column + self.partial.shape[1]]
+        sums += self.partial

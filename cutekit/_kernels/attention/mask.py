@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from cutekit.device.ptx import Value, divide, maximum, minimum, select
+from cutekit.device.tiles import RegisterTile
 
 UNLIMITED = 2**30 - 1  # a side of a window that hides nothing
 
@@ -55,6 +56,19 @@ class Mask(NamedTuple):
         begin, end = self.visible(count - 1).begin, select(count <= self.rows, self.visible(0).end, -UNLIMITED)
         leading = minimum(ceiling(maximum(block - end, 0), block), blocks)
         return leading, maximum(divide(maximum(block - begin, 0), block)[0] - leading, 0)
+
+
+def span_in_lane(mask: Mask, rows: RegisterTile, moved: Value) -> Span:
+    """What each of a column of `rows` sees of a block that lies `moved` columns before column 0, in `lane_columns`."""
+    shift = moved - rows.like(shape=(1, rows.fragment.shape[1]), fill=0).origin()[1]
+    spans = [mask.visible(row) for row in rows.values]
+    return Span._make(rows.with_values([edge + shift for edge in edges]) for edges in zip(*spans, strict=True))
+
+
+def lane_columns(tile: RegisterTile) -> RegisterTile:
+    """A row of column indices that count from each lane's first, so that they are constants in the code."""
+    row = tile.like("int32", (1, tile.shape[1]), fill=0)
+    return row.with_values([column for _, column in row.offsets])
 
 
 def ceiling(dividend: Value, divisor: Value) -> Value:

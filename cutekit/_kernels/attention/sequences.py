@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from cutlass import Int32, Int64
 
-from cutekit._kernels.attention.mask import Mask
+from cutekit._kernels.attention.mask import Mask, ceiling
 from cutekit.device.ptx import Registers, Value, divide, load_words, loop, maximum, minimum, select, when
 from cutekit.device.sync import pdl_wait
 
@@ -111,6 +111,10 @@ class Sequences:
     def mask(self, sequence: Sequence) -> Mask:
         """Over the rows in use."""
         return Mask.of(sequence.queries.used, sequence.keys.used, self.lengths.left, self.lengths.right)
+
+    def slots_per_batch(self, step: int) -> Value:
+        """The slots of `step` queries that a sequence has if queries are not packed."""
+        return ceiling(self.lengths.queries, step)
 
     def query_owner(self, slot: Value, step: int) -> Value:
         """The packed sequence that has a slot of `step` queries. See `first_slot`."""

@@ -1,18 +1,18 @@
-"""Online softmax over one block of keys at a time, on the accumulators of Q·K. A lane has a part of two rows."""
+"""Online softmax over one block of keys at a time, on a warp's strip of the scores, in any fragment."""
 
 import contextlib
 import functools
 import math
 import operator
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from cutlass import Boolean, Float32
 
-from cutekit.device.ptx import Registers, Value, exp2, fabs, fma, fmax, log2, ptx, reciprocal, select, warp_reduce, when
+from cutekit.device.ptx import Value, exp2, fabs, fma, fmax, log2, ptx, reciprocal, select, warp_reduce, when
+from cutekit.device.sync import WARP
+from cutekit.device.tiles import RegisterTile, where
 
-_ROW_LANES = 4
 # Past this, the rounding of `scale * row max` would show, so the row max is subtracted before the scale is applied.
 _LARGE_LOGIT = 2.0**16
 # FP8 alone is narrow enough to lose the tail behind one strong key, so there a row max can also fall:
@@ -40,8 +40,8 @@ _RANGES = {
 class Sums(NamedTuple):
     """Of a lane's probabilities in a block: the exponents' offsets, each row's sum, and the largest sum of a run."""
 
-    offsets: list[Value]
-    rows: list[Value]
+    offsets: RegisterTile
+    rows: RegisterTile
     largest: Value
 
 
@@ -57,11 +57,6 @@ class RowTotal(NamedTuple):
         return fma(self.row_max, self.scale * math.log(2), self.log_sum * math.log(2))
 
 
-def row_of(index: int) -> int:
-    """Which of a lane's two rows an accumulator is in."""
-    return index >> 1 & 1
-
-
 def tanh(x: Value) -> Value:
     """One instruction, as softcap needs it for every score."""
     return ptx("tanh.approx.f32 $0, $1;", x, returns=[Float32])[0]
@@ -71,126 +66,121 @@ def _fmin(a: Value, b: Value) -> Value:
     return ptx("min.f32 $0, $1, $2;", Float32(a), Float32(b), returns=[Float32])[0]
 
 
-def _in_any_lane(condition: Value) -> Value:
-    return ptx("vote.sync.any.pred $0, $1, 0xffffffff;", condition, returns=[Boolean])[0]
-
-
-def _by_row(values: Sequence[Value]) -> list[list[Value]]:
-    return [[value for i, value in enumerate(values) if row_of(i) == row] for row in (0, 1)]
+def _in_any_lane(*conditions: Value) -> Value:
+    return ptx("vote.sync.any.pred $0, $1, 0xffffffff;", functools.reduce(operator.or_, conditions), returns=[Boolean])[
+        0
+    ]
 
 
 def _sum(values: Sequence[Value]) -> Value:
     return functools.reduce(operator.add, values)
 
 
-@dataclass(frozen=True, eq=False)
+def own_rows(tile: RegisterTile) -> list[list[Value]]:
+    """This lane's values of each of its rows."""
+    rows: dict[int, list[Value]] = {}
+    for (row, _), value in zip(tile.offsets, tile.values, strict=True):
+        rows.setdefault(row, []).append(value)
+    return list(rows.values())
+
+
 class OnlineSoftmax:
     """A key's probability, before the division by the row sum, is `2^(scale * (score - row max) + gain)`.
 
     The row max is lazy. Any value gives the same result as long as the probabilities fit their type, so a block takes
     no maximum: its sums, which are needed anyway, show when the row max must move and the block be done again.
+    Sums are each lane's own share, until `finish`.
     """
 
-    scale: Value
-    block: int
-    _range: _Range
-    _can_fall: bool
-    _row_max: Registers
-    _row_sum: Registers
-    _block_sum: Registers
-
-    @classmethod
-    def start(cls, scale: Value, dtype: str, block: int) -> "OnlineSoftmax":
+    def __init__(self, scores: RegisterTile, scale: Value, dtype: str) -> None:
         """`scale` is positive, and the probabilities will be rounded to `dtype`."""
-        state = Registers(2, fill=-math.inf), Registers(2, fill=0.0), Registers(2, fill=None)
-        return cls(scale, block, _RANGES[dtype], dtype == "float8_e4m3fn", *state)
+        self.scale, self._range, self._can_fall = scale, _RANGES[dtype], dtype == "float8_e4m3fn"
+        rows, self._block = scores.shape
+        self._row_max, self._row_sum, self._block_sum = (
+            scores.like(shape=(rows, 1), fill=x) for x in (-math.inf, 0, 0)
+        )
+        self._row_lanes = WARP * len(self._row_max.offsets) // rows
 
-    def update_max(self, scores: Registers, falls: Sequence[Value] = (False, False)) -> tuple[list[Value], list[Value]]:
+    def update_max(self, scores: RegisterTile, falls: Value = False) -> tuple[RegisterTile, RegisterTile]:
         """Fits each row max to a block. Returns the factors that rescale earlier results, and the new offsets.
 
         In a row of large logits, it also subtracts the row max from `scores`.
         """
-        factors, bases, offsets = [], [], []
-        for row, values in enumerate(_by_row(list(scores))):
-            old = self._row_max[row]
-            lane_max = fmax(*(functools.reduce(fmax, values[i::2]) for i in (0, 1)))
-            new = self._next_max(old, lane_max, falls[row])
-            (old_base, old_offset), (base, offset) = self._split(old), self._split(new)
-            # The bound matters only to a row that has had no key yet.
-            factors.append(exp2(_fmin(fma(old_base - base, self.scale, offset - old_offset), _MOST_FALL + 1)))
-            self._row_max[row], self._row_sum[row] = new, self._row_sum[row] * factors[row]
-            bases.append(base)
-            offsets.append(offset)
-        with when(_in_any_lane((bases[0] != 0.0) | (bases[1] != 0.0))):
-            scores.assign([score - bases[row_of(i)] for i, score in enumerate(scores)])
-        return factors, offsets
+        new = self._falling_max(scores, falls) if self._can_fall else self._row_max.map(fmax, scores.max(axis=1))
+        (old_base, old_offset), (base, offset) = self._split(self._row_max), self._split(new)
+        # The bound matters only to a row that has had no key yet.
+        factors = (old_base - base).map(lambda x, y: _fmin(fma(x, self.scale, y), _MOST_FALL + 1), offset - old_offset)
+        factors = factors.exp2()
+        self._row_max.assign(new)
+        self._row_sum *= factors
+        with when(_in_any_lane(*(base != 0.0).values)):
+            scores -= base
+        return factors, offset
 
-    def _next_max(self, old: Value, lane_max: Value, falls: Value) -> Value:
-        best = warp_reduce(fmax, lane_max, _ROW_LANES)
-        if not self._can_fall:
-            return fmax(old, best)
-        step, is_small = reciprocal(self.scale), fabs(best * self.scale) < _LARGE_LOGIT
-        is_outlier = is_small & (best - warp_reduce(_fmin, lane_max, _ROW_LANES) > _OUTLIER * step)
-        floor = select(is_small & falls, old - _MOST_FALL * step, old)
-        return fmax(floor, select(is_outlier, best - _OUTLIER_GAIN * step, best))
+    def _falling_max(self, scores: RegisterTile, falls: Value) -> RegisterTile:
+        lane_max = self._row_max.with_values(
+            [fmax(*(functools.reduce(fmax, x[i::2]) for i in (0, 1))) for x in own_rows(scores)]
+        )
+        best, step = self._across_lanes(fmax, lane_max), reciprocal(self.scale)
+        is_small = (best * self.scale).abs() < _LARGE_LOGIT
+        is_outlier = is_small & (best - self._across_lanes(_fmin, lane_max) > _OUTLIER * step)
+        floor = where(is_small & falls, self._row_max - _MOST_FALL * step, self._row_max)
+        return floor.map(fmax, where(is_outlier, best - _OUTLIER_GAIN * step, best))
 
-    def _split(self, row_max: Value) -> tuple[Value, Value]:
+    def _across_lanes(self, combine: Callable[[Value, Value], Value], shares: RegisterTile) -> RegisterTile:
+        return shares.map(lambda x: warp_reduce(combine, x, self._row_lanes))
+
+    def _split(self, row_max: RegisterTile) -> tuple[RegisterTile, RegisterTile]:
         """The exponent is `scale * (score - base) + offset`. The base is 0 unless the row's logits are large."""
         offset = self._offset(row_max)
-        is_large = fabs(offset) > _LARGE_LOGIT
-        return select(is_large & (row_max > -math.inf), row_max, 0.0), select(is_large, self._range.gain, offset)
+        is_large = offset.abs() > _LARGE_LOGIT
+        return where(is_large & (row_max > -math.inf), row_max, 0.0), where(is_large, self._range.gain, offset)
 
-    def _offset(self, row_max: Value) -> Value:
-        return fma(row_max, -self.scale, self._range.gain)
+    def _offset(self, row_max: RegisterTile) -> RegisterTile:
+        return row_max.map(lambda x: fma(x, -self.scale, self._range.gain))
 
     def exponentiate(
-        self, scores: Registers, offsets: list[Value] | None = None, earlier: Sums | None = None
-    ) -> tuple[list[Value], Sums]:
-        """The probabilities of a part of a block, and their sums together with `earlier` parts'.
+        self, scores: RegisterTile, offsets: RegisterTile | None = None, earlier: Sums | None = None
+    ) -> tuple[RegisterTile, Sums]:
+        """The probabilities of some of a block's columns, and their sums together with `earlier` columns'.
 
         Without the `offsets` of `update_max`, they hold only if `out_of_range` finds nothing.
         """
-        offsets, run = (
-            earlier.offsets if earlier else offsets or list(map(self._offset, self._row_max)),
-            self._range.run,
-        )
-        probabilities = [exp2(fma(score, self.scale, offsets[row_of(i)])) for i, score in enumerate(scores)]
-        runs = [[_sum(row[i : i + run]) for i in range(0, len(row), run)] for row in _by_row(probabilities)]
-        rows, largest = [_sum(row) for row in runs], functools.reduce(fmax, runs[0] + runs[1])
+        offsets, run = earlier.offsets if earlier else offsets or self._offset(self._row_max), self._range.run
+        probabilities = scores.map(lambda x, offset: exp2(fma(x, self.scale, offset)), offsets)
+        runs = [[_sum(row[i : i + run]) for i in range(0, len(row), run)] for row in own_rows(probabilities)]
+        rows, largest = offsets.with_values([_sum(row) for row in runs]), functools.reduce(fmax, sum(runs, []))
         if earlier:
-            rows, largest = [a + b for a, b in zip(earlier.rows, rows, strict=True)], fmax(earlier.largest, largest)
+            rows, largest = earlier.rows + rows, fmax(earlier.largest, largest)
         self._block_sum.assign(rows)
         return probabilities, Sums(offsets, rows, largest)
 
     @contextlib.contextmanager
-    def out_of_range(self, sums: Sums) -> Iterator[Sequence[Value]]:
+    def out_of_range(self, sums: Sums) -> Iterator[Value]:
         """Runs the block if any row max in the warp must move. It yields, for `update_max`, which ones may fall."""
-        rises = (sums.largest > self._range.limit) | (fmax(*map(fabs, sums.offsets)) > _LARGE_LOGIT)
+        is_large = functools.reduce(fmax, map(fabs, sums.offsets.values)) > _LARGE_LOGIT
+        rises, least = (sums.largest > self._range.limit) | is_large, _LEAST_MEAN * self._block
         if not self._can_fall:
             with when(_in_any_lane(rises)):
-                yield False, False
+                yield False
             return
-        least = _LEAST_MEAN * self.block
-        with when(_in_any_lane(rises | (_fmin(*sums.rows) < least / _ROW_LANES))):
-            blocks, totals = (
-                [warp_reduce(operator.add, x, _ROW_LANES) for x in xs] for xs in (sums.rows, self._row_sum)
-            )
-            falls = [(x > 0.0) & (x < least) & (total < _MOST_ROW_SUM) for x, total in zip(blocks, totals, strict=True)]
-            with when(_in_any_lane(rises | falls[0] | falls[1])):
+        with when(_in_any_lane(rises, functools.reduce(_fmin, self._block_sum.values) < least / self._row_lanes)):
+            block, total = (self._across_lanes(operator.add, x) for x in (self._block_sum, self._row_sum))
+            falls = (block > 0.0) & (block < least) & (total < _MOST_ROW_SUM)
+            with when(_in_any_lane(rises, *falls.values)):
                 yield falls
 
     def accept(self) -> None:
         """Adds the latest block to the row sums."""
-        self._row_sum.assign([a + b for a, b in zip(self._row_sum, self._block_sum, strict=True)])
+        self._row_sum += self._block_sum
 
-    def finish(self) -> list[tuple[Value, RowTotal]]:
-        """For each row, the factor that normalises it, and its total."""
-        rows = []
-        for row_max, lane_sum in zip(self._row_max, self._row_sum, strict=True):
-            row_sum, (base, offset) = warp_reduce(operator.add, lane_sum, _ROW_LANES), self._split(row_max)
-            log_sum = select(row_sum == 0.0, -math.inf, log2(row_sum) - fma(row_max - base, self.scale, offset))
-            rows.append((normalizer(row_sum), RowTotal(row_max, log_sum, self.scale)))
-        return rows
+    def finish(self) -> tuple[RegisterTile, list[RowTotal]]:
+        """The factors that normalise the rows, and the total of each of this lane's."""
+        row_sum, (base, offset) = self._across_lanes(operator.add, self._row_sum), self._split(self._row_max)
+        best = (self._row_max - base).map(lambda x, y: fma(x, self.scale, y), offset)
+        log_sum = where(row_sum == 0.0, -math.inf, row_sum.map(log2) - best)
+        totals = zip(self._row_max.values, log_sum.values, strict=True)
+        return row_sum.map(normalizer), [RowTotal(*total, self.scale) for total in totals]
 
 
 def normalizer(row_sum: Value) -> Value:

@@ -14,11 +14,9 @@ from cutekit._kernels.attention.mask import UNLIMITED
 from cutekit._kernels.attention.operands import Operands
 from cutekit._kernels.attention.scheduler import Schedule
 from cutekit._kernels.attention.sequences import slot_count
-from cutekit._kernels.attention.sinks import SINK_TYPES
 from cutekit._kernels.attention.splits import Splitting
 from cutekit.device.tma import EVICT_FIRST, EVICT_NORMAL, MapExtents
-from cutekit.ops._call_path import Call, Launch, NewTensor, Operator
-from cutekit.ops._tensors import dtype_name
+from cutekit.ops._call_path import Call, Launch, Operator
 from cutekit.ops.attention import _views
 from cutekit.ops.attention._checks import DESCALES, MAX_COUNT, OUT_TYPES, Problem, check
 from cutekit.ops.attention._choice import Choice, Hints, choose
@@ -41,9 +39,9 @@ class Options(NamedTuple):
 def _prepare(inputs: Operands, options: Options, target: Target) -> Call:
     problem = check(inputs)
     _views.check_target(target)
-    new = {"out": _new(problem.out_shape, OUT_TYPES[problem.dtype])}
+    new = {"out": _views.new(problem.out_shape, OUT_TYPES[problem.dtype])}
     if options.return_lse:
-        new["lse"] = _new(problem.lse_shape, torch.float32)
+        new["lse"] = _views.new(problem.lse_shape, torch.float32)
     is_empty = 0 in (inputs.q.numel(), problem.batch)
     if is_empty or 0 in (inputs.k.numel(), problem.keys):
         if not is_empty and options.return_lse and inputs.sinks is not None:
@@ -61,10 +59,6 @@ def _prepare(inputs: Operands, options: Options, target: Target) -> Call:
     choice = options.choice or choose(problem, options.hints, target.sm_count)
     out = new["out"] if inputs.out is None else inputs.out
     return Call([_launch(inputs._replace(out=out), problem, options.hints, choice, target.sm_count)], new)
-
-
-def _new(shape: tuple[int, ...], dtype: torch.dtype) -> NewTensor:
-    return NewTensor(shape, _views.contiguous_strides(shape), dtype)
 
 
 def _with_one_unused_key(inputs: Operands) -> Operands:
@@ -97,7 +91,7 @@ def _launch(tensors: Operands, problem: Problem, hints: Hints, choice: Choice, s
     params = AttentionParams._make([
         *maps, _transposed_extents(config, blocks) if blocks else maps[0], schedule,
         min(schedule.items, sm_count), (slots, row_groups), p.value_size,
-        0 if tensors.sinks is None else SINK_TYPES.index(dtype_name(tensors.sinks.dtype)),
+        _views.sink_kind(tensors.sinks),
         p.page_size, tensors.page_table.stride(0) if p.page_size and p.batch > 1 else 0,
         EVICT_FIRST if is_read_once else EVICT_NORMAL,
         tuple(stride for _, stride in out.modes[:3]), _views.lse_strides(p),

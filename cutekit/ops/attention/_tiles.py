@@ -14,15 +14,15 @@ class Cost(NamedTuple):
     tile: float  # to start and to store a tile
 
 
-FULL_OF_REGISTERS = Config(FP8, 128, 128, 3, stages=3, overlap=False, early=48, pretranspose=True)  # Variants spill.
+FULL_OF_REGISTERS = Config(FP8, 128, 128, 3, stages=3, overlap=False, early=96, pretranspose=True)  # Variants spill.
 TILES = {
     Config(_BF16, 64, 64, 3, stages=3): Cost(1.35, 1.0),
     Config(_BF16, 64, 64, 1, stages=4): Cost(0.6, 1.0),
-    Config(_BF16, 96, 96, stages=3, early=16, query_registers=True): Cost(1.15, 1.0),
+    Config(_BF16, 96, 96, stages=3, early=32, query_registers=True): Cost(1.15, 1.0),
     Config(_BF16, 96, 96, 1, stages=4): Cost(0.75, 1.0),
-    Config(_BF16, 128, 128, early=16, query_registers=True): Cost(1.4, 1.0),
+    Config(_BF16, 128, 128, early=32, query_registers=True): Cost(1.4, 1.0),
     Config(_BF16, 128, 128, 1, stages=3): Cost(0.85, 1.0),
-    Config(_BF16, 192, 128, early=16): Cost(1.75, 1.0),
+    Config(_BF16, 192, 128, early=32): Cost(1.75, 1.0),
     Config(_BF16, 192, 128, 1): Cost(1.1, 1.0),
     Config(_BF16, 256, 256, block=64): Cost(1.35, 1.0),
     Config(_BF16, 256, 256, 1, block=64): Cost(0.85, 1.0),
@@ -35,7 +35,7 @@ TILES = {
     Config(FP8, 64, 64, 3, stages=3, pretranspose=True): Cost(1.2, 1.0),
     Config(FP8, 64, 64, 1, stages=4): Cost(0.55, 1.0),
     Config(FP8, 128, 128, promote_every=2): Cost(1.05, 1.0),
-    Config(FP8, 128, 128, stages=3, early=16, promote_every=2, pretranspose=True): Cost(0.95, 1.0),
+    Config(FP8, 128, 128, stages=3, early=32, promote_every=2, pretranspose=True): Cost(0.95, 1.0),
     FULL_OF_REGISTERS: Cost(1.38, 1.0),
     Config(FP8, 128, 128, 1, stages=4): Cost(0.7, 1.0),
     Config(FP8, 256, 256, overlap=False, pingpong=False, pretranspose=True): Cost(1.7, 1.0),

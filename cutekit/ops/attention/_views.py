@@ -7,8 +7,10 @@ from torch import Tensor
 
 from cutekit._kernels.attention.maps import MAX_PITCH, Geometry, Modes
 from cutekit._kernels.attention.sequences import Lengths, LengthTensors
+from cutekit._kernels.attention.sinks import SINK_TYPES
 from cutekit.device.tma import MapExtents
-from cutekit.ops._call_path import ALIGNMENT
+from cutekit.ops._call_path import ALIGNMENT, NewTensor
+from cutekit.ops._tensors import dtype_name
 from cutekit.ops.attention._checks import PER_SEQUENCE, Problem
 from cutekit.ops.copy import copy
 from cutekit.runtime import DeviceError, Target
@@ -69,12 +71,17 @@ def extents(plan: Any, modes: Modes) -> MapExtents:
     return MapExtents.of(plan.check(*zip(*modes, strict=True)))
 
 
-def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The strides of a new tensor."""
+def new(shape: tuple[int, ...], dtype: torch.dtype) -> NewTensor:
+    """A contiguous output."""
     strides = [1]
     for extent in reversed(shape[1:]):
         strides.append(strides[-1] * max(extent, 1))
-    return tuple(reversed(strides))
+    return NewTensor(tuple(shape), tuple(reversed(strides)), dtype)
+
+
+def sink_kind(sinks: Tensor | None) -> int:
+    """The `kind` of `Sinks`."""
+    return 0 if sinks is None else SINK_TYPES.index(dtype_name(sinks.dtype))
 
 
 def lse_strides(problem: Problem) -> tuple[int, int, int]:

@@ -2,7 +2,9 @@
 
 import torch
 
+from cutekit._kernels.attention.backward.kernel import BackwardKernel
 from cutekit._kernels.attention.kernel import AttentionKernel
+from cutekit.ops.attention._backward import backward_config
 from cutekit.ops.attention._checks import check_sizes, check_types
 from cutekit.ops.attention._choice import Variant, menu, page_rows
 from cutekit.runtime import Kernel
@@ -30,4 +32,7 @@ def kernels_for(
     check_sizes(head_size, value_size, heads, kv_heads)
     rows = page_rows(page_size or 0, has_padding=False)
     variant = Variant(dtype, cache_dtype, head_size, value_size, heads // kv_heads, rows, bool(window), bool(softcap))
-    return [AttentionKernel(config) for config, _ in menu(variant)]
+    kernels: list[Kernel] = [AttentionKernel(config) for config, _ in menu(variant)]
+    if backward and cache_dtype.itemsize == 2 and not page_size:
+        kernels.append(BackwardKernel(backward_config(dtype, head_size, value_size, bool(softcap))))
+    return kernels

@@ -1,0 +1,116 @@
+"""The warpgroup that multiplies K by dS, and adds the product to dQ in the workspace.
+
+It is apart from the math warpgroups, so that those never wait for each other or for global memory.
+"""
+
+from cutlass import Int32, Int64
+
+from cutekit._kernels.attention.backward.config import DQ_BUFFER_BYTES, DQ_WARPS, BackwardConfig, Item
+from cutekit._kernels.attention.backward.mainloop import in_step
+from cutekit._kernels.attention.backward.records import VECTOR, Records
+from cutekit._kernels.attention.work import each_work
+from cutekit.device.mma import WGMMA_ROWS, wait_for_wgmma, wgmma
+from cutekit.device.pipeline import Consumer
+from cutekit.device.ptx import (
+    Registers,
+    Value,
+    divide,
+    loop,
+    operands,
+    ptx,
+    select,
+    shared_address,
+    store_words,
+    when,
+)
+from cutekit.device.sync import WARP, elect_one, fence_proxy_async, lane_index, pdl_wait, sync_warp, warp_index
+from cutekit.device.tiles import SharedTile
+from cutekit.device.tma import wait_for_stores
+
+_PIECE_COLUMNS = 64
+
+
+class Cursor:
+    """Follows a tile's steps: the head among the tile's, and the blocks gone by."""
+
+    def __init__(self, heads: Value) -> None:
+        self.heads, self._state = heads, Registers(2, Int32, fill=0)
+
+    def next(self) -> tuple[Value, Value]:
+        """This step's head and block. The next call gives the next step's."""
+        head, block = self._state
+        wraps = head + 1 == self.heads
+        self._state.assign([select(wraps, 0, head + 1), select(wraps, block + 1, block)])
+        return head, block
+
+
+def sum_grad_q(records: Records, all_heads: Value) -> None:
+    """Runs through this CTA's items."""
+    config, memory, warp = records.config, records.config.memory, warp_index() & DQ_WARPS - 1
+    keys, grad_scores = memory.keys.consumer(), memory.grad_scores.consumer()
+    pdl_wait()
+    for work, steps in each_work(memory.work.consumer(), Item):
+        heads, first_record, turn = work.uniform("heads", "record", "turn")
+        key, cursor = keys.wait(uniform=True).tile(0), Cursor(heads)
+        for step in loop(0, steps):
+            head, block = cursor.next()
+            record = first_record + head - block * all_heads
+            with when(turn >= 0), when(step >= work.uniform("free_steps")[0]):
+                _wait_for_turn(records.flag(record, warp), turn)
+            _add_product(config, key, grad_scores, records.sums(record, warp))
+            with when(turn >= 0):
+                _pass_turn(config, records.flag(record, warp), turn + 1)
+        keys.release()
+    if config.dq_buffers:
+        ptx("cp.async.bulk.wait_group 0;")
+
+
+def _add_product(config: BackwardConfig, key: SharedTile, grad_scores: Consumer, address: Value) -> None:
+    """dQ is transposed, and goes in pieces of at most 64×64, which is all that this warpgroup has registers for."""
+    scores, width = grad_scores.wait(uniform=True).tile(0), min(config.block, _PIECE_COLUMNS)
+    key = in_step(key, scores)
+    piece, slabs = SharedTile(scores.dtype, (width, config.keys), major=0), config.block // width
+    pieces = slabs * config.head_size // WGMMA_ROWS
+    for index in loop(0, pieces):  # Unrolled, this would need a second set of accumulators.
+        (strip, slab), sums = divide(index, slabs), Registers(width // 2, fill=None)
+        b = piece.at(scores.address + slab * piece.bytes, scores.slot * slabs + slab)
+        rows = SharedTile(key.dtype, (WGMMA_ROWS, config.keys), major=0)
+        a = rows.at(key.address + strip * rows.bytes, key.slot * (key.bytes // rows.bytes) + strip)
+        wgmma(sums, a, b, accumulate=False)
+        wait_for_wgmma(sums)
+        with when(index == pieces - 1):
+            grad_scores.release()
+        _add(config, list(sums), address + Int64(index * (4 * WARP * len(sums))), index)
+
+
+def _add(config: BackwardConfig, values: list[Value], address: Value, piece: Value) -> None:
+    lane = 4 * VECTOR * lane_index()
+    if not config.dq_buffers:
+        for i in range(0, len(values), VECTOR):
+            text = f"red.relaxed.gpu.global.add.v4.f32 [$0], {operands(1, VECTOR)};"
+            ptx(text, address + Int64(lane) + 4 * WARP * i, *values[i : i + VECTOR])
+        return
+    index = (warp_index() & DQ_WARPS - 1) * config.dq_buffers + (piece & config.dq_buffers - 1)
+    buffer = shared_address(config.memory.dq_offset) + index * DQ_BUFFER_BYTES
+    wait_for_stores(config.dq_buffers - 1)
+    for i in range(0, len(values), VECTOR):
+        store_words("shared", buffer + lane + 4 * WARP * i, values[i : i + VECTOR])
+    fence_proxy_async()
+    sync_warp()
+    with elect_one():
+        text = f"cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [$0], [$1], {4 * WARP * len(values)};"
+        ptx(text, address, buffer)
+        ptx("cp.async.bulk.commit_group;")
+
+
+def _wait_for_turn(flag: Value, turn: Value) -> None:
+    """The tile before this one was claimed earlier, so it is running or done, and this cannot wait for ever."""
+    poll = "ld.acquire.gpu.global.b32 seen, [$0]; setp.lt.s32 early, seen, $1; vote.sync.any.pred early, early, -1;"
+    ptx(f"{{ .reg .b32 seen; .reg .pred early; AGAIN: {poll} @early bra.uni AGAIN; }}", flag, turn)
+
+
+def _pass_turn(config: BackwardConfig, flag: Value, turn: Value) -> None:
+    if config.dq_buffers:
+        ptx("cp.async.bulk.wait_group 0;")
+    sync_warp()
+    ptx("@$2 st.release.gpu.global.b32 [$0], $1;", flag, turn, lane_index() == 0)
