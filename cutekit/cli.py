@@ -3,6 +3,7 @@
 import typer
 
 from cutekit._commands.bench import bench
+from cutekit._commands.cache import cache, warmup
 from cutekit._commands.demo import demo
 from cutekit._commands.layout import layout
 from cutekit._commands.sim import sim
@@ -15,6 +16,8 @@ app.command()(demo)
 app.command()(bench)
 app.command()(layout)
 app.command(context_settings={"allow_interspersed_args": False})(sim)
+app.command()(warmup)
+app.add_typer(cache, name="cache")
 app.add_typer(tma, name="tma")
 
 

@@ -189,6 +189,7 @@ class _Prepared:
         for name in outputs:
             check_writable(name, given[name])
         call, at = owner.prepare(tensors, options, target), tensors._fields.index
+        target.foresee(owner, tensors, options)
 
         self.guards = [
             (at(name), _guard(x), x.element_size() * bool(x.numel()), span_bytes(x)) for name, x in given.items()

@@ -52,6 +52,9 @@ class Target:
                     self._functions[kernel] = self.link(self.build(kernel))
         return self._functions[kernel]
 
+    def foresee(self, operator: Any, tensors: Any, options: Any) -> None:
+        """Told of each new call before its kernels are loaded. A stand-in that only collects kernels uses this."""
+
     def build(self, kernel: Kernel) -> Artifact:
         """The kernel, compiled for this target."""
         return compile_kernel(kernel, self.arch)

@@ -16,7 +16,7 @@ import cutekit
 from cutekit.device import RegisterTile, copy
 
 pytestmark = pytest.mark.only("sm90")
-NOT_OPERATORS = {"explain_gemm"}
+NOT_OPERATORS = {"explain_gemm", "warmup"}
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,14 @@ CASES = {
         lambda a, w, bias: cutekit.gemm(a, w, bias=bias, alpha=0.25, activation="silu"),
         lambda a, w, bias: torch.nn.functional.silu(0.25 * a @ w + bias),
         (*PRODUCT, (40,)),
+        flops=2 * 24 * 40 * 64,
+        reverse_mode=True,
+        forward_mode=True,
+    ),
+    "linear": Case(
+        lambda x, w: cutekit.linear(x, w),
+        torch.nn.functional.linear,
+        ((24, 64), (40, 64)),
         flops=2 * 24 * 40 * 64,
         reverse_mode=True,
         forward_mode=True,

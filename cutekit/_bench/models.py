@@ -1,0 +1,102 @@
+"""Two layers of public models with random bfloat16 weights, converted against stock, both under `torch.compile`."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import cutekit
+from cutekit._bench._measure import OURS, Case, relative_error
+
+_COMMON = {"num_hidden_layers": 2, "vocab_size": 8192, "num_attention_heads": 32, "head_dim": 128}
+MODELS: dict[str, dict[str, Any]] = {
+    "Llama-3-8B": {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8},
+    "Qwen3-30B-A3B": {
+        "model_type": "qwen3_moe", "hidden_size": 2048, "num_key_value_heads": 4,
+        "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
+    },
+}  # fmt: skip
+TOKENS = 2, 4096
+CACHED_TOKENS = 1024
+_STOCK = "transformers"
+
+
+def _cudnn_attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, scaling: float, **_: Any) -> Any:
+    """While compiling, `transformers` would build a mask and take a slow kernel, which would flatter cutekit."""
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scaling, enable_gqa=True)
+    return out.transpose(1, 2), None
+
+
+def _models(name: str, fp8: str | None, attention: str) -> tuple[Any, Any]:
+    import transformers
+
+    transformers.AttentionInterface.register("cudnn_causal", _cudnn_attention)
+    config = transformers.AutoConfig.for_model(**_COMMON, **MODELS[name])
+    with torch.device("cuda"):
+        stock = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation=attention)
+    torch.compiler.reset()
+    return cutekit.nn.convert(copy.deepcopy(stock), fp8, verbose=False), stock
+
+
+def _whole_sequences(model: Any, ids: Tensor, trains: bool) -> Callable[[], Tensor]:
+    compiled, mask = torch.compile(model, dynamic=False), torch.ones_like(ids)
+
+    def step() -> Tensor:
+        with torch.set_grad_enabled(trains):
+            result = compiled(ids, attention_mask=mask, labels=ids if trains else None, use_cache=False)
+        if trains:
+            torch.autograd.grad(result.loss, list(model.parameters()))
+        return result.logits.detach()
+
+    return step
+
+
+def _one_token(model: Any, ids: Tensor) -> Callable[[], Tensor]:
+    import transformers
+
+    compiled, cache = torch.compile(model, dynamic=False), transformers.StaticCache(model.config, 2 * CACHED_TOKENS)
+    with torch.no_grad():
+        model(ids, past_key_values=cache, logits_to_keep=1)
+    last = ids[:, -1:].contiguous()
+
+    @torch.no_grad()
+    def step() -> Tensor:
+        torch._foreach_sub_([layer.cumulative_length for layer in cache.layers], 1)  # Each step redoes the last token.
+        return compiled(last, past_key_values=cache).logits
+
+    return step
+
+
+def case(group: str, name: str, fp8: str | None = None, batch: int | None = None) -> Case:
+    """Prefill, a training step, or with `batch` a decoding step. The error is that of the logits against stock's."""
+
+    def steps() -> tuple[Any, ...]:
+        ids = torch.randint(_COMMON["vocab_size"], (batch, CACHED_TOKENS) if batch else TOKENS, device="cuda")
+        make = _one_token if batch else functools.partial(_whole_sequences, trains="train" in group)
+        return tuple(make(model, ids) for model in _models(name, fp8, "sdpa" if batch else "cudnn_causal"))
+
+    return Case(
+        group,
+        f"{name}, batch {batch}" if batch else name,
+        flops=0,
+        bytes=0,
+        make_inputs=steps,
+        contenders={OURS: lambda ours, stock: ours(), _STOCK: lambda ours, stock: stock()},
+        error=lambda logits, ours, stock: relative_error(logits, stock().double()),
+        tolerance=0.2 if fp8 else 0.1,  # Rounding changes a few tokens' experts.
+        rotates=False,
+    )
+
+
+def cases(all_peers: bool) -> Iterator[Case]:
+    """None without `transformers`."""
+    if cutekit.nn._bridge.bridge is None:
+        return
+    for name in MODELS:
+        yield from (case("model-prefill", name), case("model-train", name))
+        yield from (case(f"model-decode-{batch}", name, batch=batch) for batch in (1, 32))
+    yield case("model-train-fp8", "Llama-3-8B", "block")

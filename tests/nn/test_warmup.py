@@ -1,0 +1,93 @@
+import logging
+import random
+import subprocess
+
+import pytest
+import torch
+import transformers
+from typer.testing import CliRunner
+
+import cutekit
+from cutekit import runtime
+from cutekit._kernels.copy.tma import TmaCopy
+from cutekit.cli import app
+from cutekit.nn import _warmup
+from cutekit.runtime._policy import POLICY
+
+KERNELS = [TmaCopy(8, tile, 3, False) for tile in ((256, 8), (32, 64))]
+
+
+@pytest.fixture(autouse=True)
+def policy(monkeypatch):
+    monkeypatch.setattr(POLICY, "is_warm", False)
+    monkeypatch.setattr(POLICY, "is_allowed", None)
+
+
+@pytest.fixture
+def no_compiling(monkeypatch):
+    monkeypatch.setattr(_warmup, "compile_all", lambda *_: None)
+
+
+class Needs(_warmup._Collector):
+    """Notes only the kernels that calls would launch."""
+
+    def foresee(self, *_):
+        pass
+
+
+@pytest.mark.parametrize(("backward", "fp8"), [(False, None), (True, None), (False, "block")])
+def test_no_batch_needs_a_kernel_that_the_warm_up_left_out(no_compiling, backward, fp8):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+    with torch.device("meta"):
+        config = transformers.LlamaConfig(num_hidden_layers=1, vocab_size=128256, **sizes)
+        model = cutekit.nn.convert(
+            transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), fp8, verbose=False
+        )
+    warmed, needs, rng = cutekit.warmup(model, backward=backward, arch="sm_90a"), Needs("sm_90a", 132), random.Random(0)
+    for _ in range(25):
+        ids = torch.empty(rng.choice([1, 1, 3, 32]), round(2 ** rng.uniform(0, 12)), dtype=torch.int64, device="meta")
+        with runtime.use_target(needs), _warmup._RunForReal(), torch.set_grad_enabled(backward):
+            logits = model(ids).logits
+            if backward:
+                logits.backward(torch.empty_like(logits))
+    assert len(needs.kernels) > 15 and not needs.kernels.keys() - set(warmed)
+
+
+def test_a_list_of_shapes(no_compiling):
+    assert 12 <= len(cutekit.warmup([(4096, 4096)], arch="sm_90a")) <= 14
+    for shapes, message in (([(16, 4096, 4096)], "m can be anything"), ([4096], "not a layer's shape")):
+        with pytest.raises(TypeError, match=message):
+            cutekit.warmup(shapes, arch="sm_90a")
+    with pytest.raises(ValueError, match="convert on the model first"):
+        cutekit.warmup(torch.nn.Linear(8, 8), arch="sm_90a")
+
+
+def test_the_cache_from_filling_to_clearing(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("CUTEKIT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("CUTEKIT_NO_COMPILE", "1")
+    fresh = runtime.compile_kernel.__wrapped__
+    runtime.compile_kernel.cache_clear()
+    assert [runtime.compile_all(KERNELS[:1], "sm_90a", progress=False) for _ in range(2)] == [1, 0]
+    (tmp_path / "host.o").write_bytes(fresh(KERNELS[0], "sm_90a").object_code)
+    code = subprocess.check_output(["objdump", "-d", "--no-show-raw-insn", tmp_path / "host.o"], text=True)
+    assert "\tcall" in code and "\tv" not in code, "the host code uses AVX, which another processor may lack"
+    with pytest.raises(runtime.CompilationForbidden, match=r"tile=\(32, 64\).*cutekit.warmup"):
+        fresh(KERNELS[1], "sm_90a")
+
+    runtime.allow_compilation(True)
+    with caplog.at_level(logging.INFO, "cutekit"):
+        fresh(KERNELS[1], "sm_90a")
+    assert "tile=(32, 64)" in caplog.text
+    listed = CliRunner().invoke(app, ["cache", "list"]).output
+    assert listed.count("current") == 2 and "2 entries" in listed
+    assert "Deleted 2" in CliRunner().invoke(app, ["cache", "clear"]).output
+    assert [path.name for path in tmp_path.iterdir()] == ["host.o"]
+
+
+def test_the_command_reads_a_model_without_its_weights(no_compiling, tmp_path):
+    transformers.Qwen3MoeConfig(num_hidden_layers=1, architectures=["Qwen3MoeForCausalLM"]).save_pretrained(tmp_path)
+    result = CliRunner().invoke(app, ["warmup", str(tmp_path)])
+    assert (
+        result.exit_code == 0 and "experts, fused as swiglu" in result.output and "kernels for sm_90a" in result.output
+    )
+    assert "NxK" in CliRunner().invoke(app, ["warmup", "16x4096x4096"]).output
