@@ -33,4 +33,9 @@ GROUPS = {
     "quantize-two-pass": "quantize",
     "copy": "copies",
     "conv": "conv",
+    "model-prefill": "models",
+    "model-train": "models",
+    "model-train-fp8": "models",
+    "model-decode-1": "models",
+    "model-decode-32": "models",
 }

@@ -32,6 +32,7 @@ class Case:
     error: Callable[..., float]
     tolerance: float
     for_information: tuple[str, ...] = ()
+    rotates: bool = True  # False for a model, whose one call is long and reads more than L2 holds
 
 
 def relative_error(result: torch.Tensor, reference: torch.Tensor) -> float:
@@ -48,10 +49,11 @@ def measure(case: Case, rounds: int) -> dict[str, Any]:
         raise ArithmeticError(
             f"{case.group} {case.name}: the error is {error:.1e}, over the limit of {case.tolerance}."
         )
-    size = sum(x.nbytes for x in inputs[0] if isinstance(x, torch.Tensor))
-    inputs += [case.make_inputs() for _ in range(math.ceil(_ROTATED_BYTES / size) - 1)]
-    rough_seconds = max(case.flops / _ROUGH_FLOPS, case.bytes / _ROUGH_BANDWIDTH, _ROUGH_LAUNCH)
-    inputs *= math.ceil(_REPLAY_SECONDS / rough_seconds / len(inputs))
+    if case.rotates:
+        size = sum(x.nbytes for x in inputs[0] if isinstance(x, torch.Tensor))
+        inputs += [case.make_inputs() for _ in range(math.ceil(_ROTATED_BYTES / size) - 1)]
+        rough_seconds = max(case.flops / _ROUGH_FLOPS, case.bytes / _ROUGH_BANDWIDTH, _ROUGH_LAUNCH)
+        inputs *= math.ceil(_REPLAY_SECONDS / rough_seconds / len(inputs))
 
     def graph(contender: Callable[..., Any]) -> torch.cuda.CUDAGraph:
         def calls() -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 import cutekit
 from cutekit._bench._measure import OURS, Case, relative_error
+from cutekit.nn._bridge import bridge
 
 _COMMON = {"num_hidden_layers": 2, "vocab_size": 8192, "num_attention_heads": 32, "head_dim": 128}
 MODELS: dict[str, dict[str, Any]] = {
@@ -37,7 +38,9 @@ def _models(name: str, fp8: str | None, attention: str) -> tuple[Any, Any]:
     transformers.AttentionInterface.register("cudnn_causal", _cudnn_attention)
     config = transformers.AutoConfig.for_model(**_COMMON, **MODELS[name])
     with torch.device("cuda"):
-        stock = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation=attention)
+        stock = transformers.AutoModelForCausalLM.from_config(
+            config, dtype=torch.bfloat16, attn_implementation=attention
+        )
     torch.compiler.reset()
     return cutekit.nn.convert(copy.deepcopy(stock), fp8, verbose=False), stock
 
@@ -94,7 +97,7 @@ def case(group: str, name: str, fp8: str | None = None, batch: int | None = None
 
 def cases(all_peers: bool) -> Iterator[Case]:
     """None without `transformers`."""
-    if cutekit.nn._bridge.bridge is None:
+    if bridge is None:
         return
     for name in MODELS:
         yield from (case("model-prefill", name), case("model-train", name))

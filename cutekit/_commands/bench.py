@@ -67,7 +67,8 @@ def table(report: dict[str, Any], group: str) -> Table:
         if row["group"] == group:
             times = dict(row["microseconds"])
             ours, peer = times.pop("cutekit"), times.pop(row["peer"])
-            figures = f"{ours:.1f}", f"{row['tflops']:.0f}", f"{row['tb_per_s']:.2f}", f"{row['error']:.0e}"
+            rates = (f"{row['tflops']:.0f}", f"{row['tb_per_s']:.2f}") if row["tb_per_s"] else ("", "")
+            figures = f"{ours:.1f}", *rates, f"{row['error']:.0e}"
             shown.add_row(row["case"], *figures, row["peer"], f"{peer / ours:.2f}")
             if times:
                 other = min(times, key=times.__getitem__)

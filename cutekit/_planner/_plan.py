@@ -70,7 +70,7 @@ class Plan:
     @property
     def stages(self) -> int:
         """How many pipeline stages the given shared layout had. The plan moves the tile of one."""
-        return self._stages.count
+        return self._stages.tiles
 
     @property
     def tile(self) -> tuple[IntTuple, ...]:

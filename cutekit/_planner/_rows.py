@@ -32,8 +32,8 @@ class RowPlan(abc.ABC):
         if self._matrix.dim_modes[0] != 1:
             problem = f"smem is contiguous along mode 0, but TMA moves runs of {columns}, and cannot transpose them."
             raise TmaError("inner-stride", request.smem, problem, "Make smem contiguous along mode 1.")
-        if gmem.stride[1:2] not in ((), (1,), (None,)) and gmem.shape[1] != 1:
-            raise self._not_contiguous(gmem.stride[1])
+        if len(gmem.stride) > 1 and (stride := gmem.stride[1]) is not None and stride != 1 and gmem.shape[1] != 1:
+            raise self._not_contiguous(stride)
 
     @abc.abstractmethod
     def _not_contiguous(self, stride: int) -> TmaError:

@@ -10,7 +10,7 @@ from cutekit.tensormap import Violation
 class Stages(NamedTuple):
     """How many tiles a shared layout holds, and a warning if its last mode could be read another way."""
 
-    count: int = 1
+    tiles: int = 1
     doubt: Violation | None = None
 
 

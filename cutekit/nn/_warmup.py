@@ -94,11 +94,11 @@ def _distinct_layers(model: Module, autocast: torch.dtype | None) -> list[tuple[
     found: dict[Any, Any] = {}
     usual = next((x.dtype for x in model.parameters() if x.element_size() == 2), torch.bfloat16)
     fused = {getattr(mlp, name) for mlp in model.modules() for name in (_gated.parts_of(mlp) or ())[:2]}
-    for module in model.modules():
+    modules: list[Any] = list(model.modules())
+    for module in modules:
         parts, is_experts = _gated.parts_of(module), bool(bridge and bridge.uses_cutekit_experts(module))
-        if not (
-            parts or is_experts or is_converted(module) and not (module in fused and module.weight.element_size() == 2)
-        ):  # type: ignore[operator]
+        runs_alone = is_converted(module) and not (module in fused and module.weight.element_size() == 2)
+        if not (parts or is_experts or runs_alone):
             continue
         tensors = [(x.shape, x.stride(), x.dtype, x.requires_grad) for x in module.parameters()]
         if (key := (type(module), parts, getattr(module, "fp8", None), *tensors)) in found:

@@ -7,7 +7,7 @@ tap), so that TMA fills a tap's last block of channels with zeros.
 import functools
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from cutekit._kernels.gemm.base import GemmKernel, GemmParams, Tensors
 from cutekit.device.pipeline import Load, Producer
@@ -18,7 +18,8 @@ from cutekit.device.tiles import SharedTile
 from cutekit.device.tma import Im2colExtents, MapExtents
 
 # The GEMM's params, with the image's extents as `a`, and the number of mainloop steps in each tap.
-ConvParams: Any = NamedTuple("ConvParams", [*GemmParams.__annotations__.items(), ("tap_steps", FastDivmod)])  # type: ignore[misc]
+_FIELDS = [*GemmParams.__annotations__.items(), ("tap_steps", FastDivmod)]
+ConvParams = cast(Any, NamedTuple)("ConvParams", _FIELDS)
 
 
 @dataclass(frozen=True)
@@ -61,4 +62,5 @@ def _conv_type(gemm_type: type) -> type:
 @functools.cache
 def conv_kernel(gemm: GemmKernel, spatial_rank: int) -> GemmKernel:
     """The convolution that has the warps, tiles and epilogue of `gemm`."""
-    return _conv_type(type(gemm))(gemm.spec, gemm.config, spatial_rank)
+    kind: Any = type(gemm)
+    return _conv_type(kind)(gemm.spec, gemm.config, spatial_rank)

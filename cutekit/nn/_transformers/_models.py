@@ -88,11 +88,10 @@ def attention_kernels(model: Module, dtype: torch.dtype | None, backward: bool) 
             continue
         size, heads = _head_size(config), config.num_attention_heads
         sizes = size, heads, getattr(config, "num_key_value_heads", None) or heads
-        options = {"softcap": bool(getattr(config, "attn_logit_softcapping", None)), "backward": backward}
+        options: dict[str, Any] = {"backward": backward, "value_size": getattr(config, "v_head_dim", None)}
+        options["softcap"] = bool(getattr(config, "attn_logit_softcapping", None))
         for window in {False, getattr(config, "sliding_window", None) is not None}:
-            kernels += kernels_for(
-                dtype or part.dtype, *sizes, window=window, value_size=getattr(config, "v_head_dim", None), **options
-            )  # type: ignore[arg-type]
+            kernels += kernels_for(dtype or part.dtype, *sizes, window=window, **options)
     return kernels
 
 

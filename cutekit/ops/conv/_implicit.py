@@ -40,7 +40,7 @@ def _prepare(tensors: Operands, options: tuple[Convolution, Any, Any], target: T
         offered = (candidate.config for candidate in heuristics.candidates(problem, target, whole_menu=True))
         config = next(x for x in offered if not x.swap and depth % (x.tile_k or _STEP) == 0)
     launch = tma_launch(problem, config, target.sm_count)
-    kernel = conv_kernel(launch.kernel, convolution.rank)  # type: ignore[arg-type]
+    kernel = conv_kernel(launch.kernel, convolution.rank)
     image, taps = (load.plan for load in kernel.loads)
     extents = {
         "a": Im2colExtents.of(image.check(x, convolution=convolution), convolution),
