@@ -148,7 +148,18 @@ CASES = {
     ),
     "quantize": Case(dequantized, lambda x: x, ((24, 64),), tolerance=4e-2),
     "attention": Case(
-        lambda q, k, v: cutekit.attention(q, k, v), softmax_attention, ((1, 24, 1, 64),) * 3, flops=4 * 24 * 24 * 64
+        lambda q, k, v: cutekit.attention(q, k, v),
+        softmax_attention,
+        ((1, 24, 1, 64),) * 3,
+        flops=4 * 24 * 24 * 64,
+        reverse_mode=True,
+    ),
+    "attention out": Case(
+        lambda q, k, v, out: cutekit.attention(q, k, v, out=out),
+        lambda q, k, v, out: softmax_attention(q, k, v),
+        ((1, 24, 1, 64),) * 4,
+        flops=4 * 24 * 24 * 64,
+        writes=True,
     ),
 }
 
