@@ -35,8 +35,39 @@ def test_chained_products(device):
 
 
 def test_pipelined_gemm(device):
-    a, w = normal(300, 136, device=device), normal(264, 136, device=device)
+    a, w = normal(300, 136, device=device), normal(261, 136, device=device)
     assert error(lesson("pipelined_gemm")(a, w), a.double() @ w.double().T) < TOLERANCE[torch.bfloat16]
+
+
+@pytest.mark.parametrize(("arch", "instruction"), [("sm_90a", "wgmma.mma_async"), ("sm_100a", "tcgen05.mma")])
+def test_pipelined_gemm_uses_each_architectures_tensor_cores(arch, instruction):
+    x = torch.empty(64, 64, dtype=torch.bfloat16)
+    compiled = lesson("pipelined_gemm").__globals__["multiply"].compile(x, x, x, arch=arch)
+    assert instruction in compiled.ptx and "mma.sync" not in compiled.ptx and not compiled.stack_bytes
+
+
+def test_rmsnorm(device):
+    x, weight = normal(3, 2500, device=device), normal(2500, device=device)
+    for gain in (weight, None):
+        expected = torch.nn.functional.rms_norm(x.double(), (2500,), gain if gain is None else gain.double(), 1e-6)
+        assert error(lesson("rmsnorm")(x, gain), expected) < TOLERANCE[torch.bfloat16]
+
+
+def test_flash_attention(device):
+    q, k, v = (normal(1, 300, heads, 128, device=device) for heads in (2, 1, 1))
+    exact = (x.double().transpose(1, 2) for x in (q, k, v))
+    expected = torch.nn.functional.scaled_dot_product_attention(*exact, is_causal=True, enable_gqa=True)
+    assert error(lesson("flash_attention")(q, k, v), expected.transpose(1, 2)) < 5e-3
+
+
+def test_tiled_mma(device):
+    a, w = normal(130, 264, device=device), normal(99, 264, device=device)
+    assert error(lesson("tiled_mma")(a, w), (a.double() @ w.double().T).relu()) < TOLERANCE[torch.bfloat16]
+
+
+@pytest.mark.parametrize("name", ["flash_attention", "pipelined_gemm"])
+def test_a_lesson_fits_in_110_lines(name):
+    assert len((EXAMPLES / f"{name}.py").read_text("utf-8").splitlines()) <= 110
 
 
 @pytest.mark.sm90
@@ -45,7 +76,7 @@ def test_pipelined_gemm_at_full_size():
     assert error(lesson("pipelined_gemm")(a, w), a.double() @ w.double().T) < TOLERANCE[torch.bfloat16]
 
 
-@pytest.mark.parametrize("name", ["tma_copy", "batched_product", "chained_products", "pipelined_gemm"])
+@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
 def test_each_lesson_runs_as_a_script(name, capsys):
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     label, value = capsys.readouterr().out.split(":")
@@ -58,3 +89,11 @@ def test_the_manual_runs(device, page):
     blocks = re.findall(r"```python\n(.*?)```", (EXAMPLES.parent / "docs" / page).read_text("utf-8"), re.DOTALL)
     assert blocks and all("assert" in block for block in blocks)
     exec("\n".join(blocks).replace('"cuda"', repr(device.type)), {})
+
+
+def test_the_benchmarks_of_the_lessons_need_a_checkout(monkeypatch, tmp_path, capsys):
+    from cutekit._bench import GROUPS, lessons
+
+    assert {case.group for case in lessons.cases(False)} == {name for name in GROUPS if GROUPS[name] == "lessons"}
+    monkeypatch.setattr(lessons, "EXAMPLES", tmp_path)
+    assert not list(lessons.cases(False)) and "root of a checkout" in capsys.readouterr().err

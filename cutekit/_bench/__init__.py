@@ -38,4 +38,8 @@ GROUPS = {
     "model-train-fp8": "models",
     "model-decode-1": "models",
     "model-decode-32": "models",
+    "lesson-rmsnorm": "lessons",
+    "lesson-gemm": "lessons",
+    "lesson-attention": "lessons",
+    "lesson-tiled-mma": "lessons",
 }

@@ -8,6 +8,7 @@ import hashlib
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 from cutekit.runtime import _cache
 
@@ -16,7 +17,15 @@ from cutekit.runtime import _cache
 class _Build:
     settings: str
     lines: bool
+    is_wanted: bool = False
     key: str | None = None
+
+    def look_up(self, _dsl: Any, module: Any, _name: str) -> None:
+        if self.is_wanted:
+            text = module.operation.get_asm(enable_debug_info=self.lines, print_generic_op_form=True)
+            self.key = f"{self.settings} {self.lines} {hashlib.sha256(text.encode()).hexdigest()}"
+            if (payload := _cache.read(self.key)) is not None:
+                raise _Found(payload)
 
 
 class _Found(BaseException):
@@ -28,10 +37,14 @@ _current: ContextVar[_Build | None] = ContextVar("cutekit_build", default=None)
 
 def read_or_build(settings: str, lines: bool, build: Callable[[], bytes]) -> bytes:
     """What `build` returns, which is kept on disk if the kernel calls `finish_tracing`."""
+    from cutlass.cutlass_dsl import CuTeDSL
+
     current = _Build(settings, lines)
     token = _current.set(current)
     try:
-        payload = build()
+        # A scoped hook runs after all others, so it sees the IR exactly as the compiler will.
+        with CuTeDSL._get_dsl().trace_finalize_hooks(current.look_up):
+            payload = build()
     except _Found as found:
         return found.args[0]
     finally:
@@ -40,15 +53,6 @@ def read_or_build(settings: str, lines: bool, build: Callable[[], bytes]) -> byt
 
 
 def finish_tracing() -> None:
-    """A kernel's host function calls this last. It does not return if the same IR has been compiled before."""
-    from cutlass._mlir import ir
-
-    if (current := _current.get()) is None:
-        return
-    module = ir.InsertionPoint.current.block.owner.operation
-    while module.parent is not None:
-        module = module.parent
-    text = module.get_asm(enable_debug_info=current.lines, print_generic_op_form=True, assume_verified=True)
-    current.key = f"{current.settings} {current.lines} {hashlib.sha256(text.encode()).hexdigest()}"
-    if (payload := _cache.read(current.key)) is not None:
-        raise _Found(payload)
+    """A kernel's host function calls this last. The compilation then ends if the same IR has been compiled before."""
+    if (current := _current.get()) is not None:
+        current.is_wanted = True

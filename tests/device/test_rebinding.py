@@ -8,7 +8,7 @@ import torch
 from cutlass import Float32, Int32
 
 import cutekit
-from cutekit.device import Registers, RegisterTile, copy, loop, when, while_loop
+from cutekit.device import Constexpr, Registers, RegisterTile, copy, loop, when, while_loop
 
 
 def zeros():
@@ -73,6 +73,14 @@ def in_a_closure(block, out):
         step()
 
 
+def from_the_last_iteration(block, out):
+    acc = None
+    for i in loop(0, 3):
+        if acc is not None:
+            copy(acc, out)
+        acc = zeros() + i
+
+
 def a_python_number(block, out):
     acc = 0
     for _ in loop(0, 3):
@@ -111,6 +119,7 @@ REFUSED = {
     in_a_list: r"`acc\[0\]` is rebound",
     in_an_attribute: "`acc.count` is rebound.*Registers",
     in_a_closure: "`acc` is rebound",
+    from_the_last_iteration: "`acc` is rebound",
     a_python_number: "`acc` is rebound.*Registers",
     a_scalar_in_a_while: "`acc` is rebound inside `while_loop`",
     a_tile_that_escapes: "made inside a `loop` or `when`",
@@ -128,14 +137,16 @@ def test_a_lost_value_is_refused(function):
 @pytest.mark.only("sm90")
 def test_the_fixes_and_reused_names(device):
     @cutekit.kernel()
-    def count(block, out):
+    def count(block, out, flag: Constexpr = True):
         acc, other, total = zeros(), zeros(), Registers(1)
-        step = acc + 5.0
+        step, bonus = acc + 5.0, None
         for i in loop(0, 3):
             step = other + 1.0  # The name is reused, and its old value is not.
             acc += step
             other.assign(step)
-            total[0] += 100.0
+            if flag:
+                bonus = 100.0
+            total[0] += bonus if flag else 0.0
             with when(i == 1):
                 copy(acc * 2.0, acc)
         copy(acc + total[0], out)

@@ -33,7 +33,10 @@ def squaring(reads):
                 tile, left = consumer.wait().tile(0), RegisterTile("float16", (64, 16), warps=4)
                 if reads != "wgmma":
                     copy(tile, left)
-                mma(sums, left if reads == "loads" else tile, tile.T, wait=False)
+                right = RegisterTile("float16", (64, 16)) if reads == "loads" else tile
+                if reads == "loads":  # With both operands in registers, this is mma.sync, which nothing waits for.
+                    copy(tile, right)
+                mma(sums, left if reads == "loads" else tile, right.T, wait=False)
                 wait_for_mma(sums)
                 if reads != "loads":
                     consumer.release()

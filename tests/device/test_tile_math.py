@@ -80,7 +80,7 @@ def test_reductions_broadcasts_and_masks(device, name):
 
 FORMULAS = [
     lambda x, y, m: 2 - x * y / 3 + x**2 - (-y),
-    lambda x, y, m: x.exp() + x.exp2() + y.tanh() + y.sigmoid() + x.erf(),
+    lambda x, y, m: x.exp() + x.exp2() + y.tanh() + y.sigmoid() + x.erf() + x.sin() * y.cos(),
     lambda x, y, m: (abs(x) + 1).log() + (y.abs() + 1).log2() + x.abs().sqrt() + y.abs() ** 1.5,
     lambda x, y, m: (x.abs() + 1).rsqrt() + (y.abs() + 1).reciprocal() + 1 / (x * x + 1),
     lambda x, y, m: (3 * x).floor() + (3 * y).ceil() + (4 * x).round() + x.clamp(-0.5, 0.25),
@@ -89,7 +89,7 @@ FORMULAS = [
 
 
 @hopper
-@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.sm90)], ids=str)
 def test_math_is_torchs(device, dtype):
     @cutekit.kernel()
     def calculate(block, x, y, out):
@@ -195,6 +195,7 @@ def tile(dtype="float32", shape=(32, 32), **arrangement):
     return RegisterTile(dtype, shape, **arrangement)
 
 
+OUTSIDE = tile()
 MISUSES = {
     "differ in shape": lambda block, x: tile() + tile(shape=(32, 8)),
     "different warps or lanes": lambda block, x: tile() + tile(fragment=RowFragment()),
@@ -204,6 +205,7 @@ MISUSES = {
     "slices of Python integers": lambda block, x: tile()[0, 0],
     "does not fit in RegisterTile": lambda block, x: tile().sum(1).assign(tile()),
     "does not fit in a tensor": lambda block, x: copy(tile(), x[0]),
+    "made outside a kernel": lambda block, x: OUTSIDE + 1,
     "axis is 2": lambda block, x: tile().sum(2),
     "truth value": lambda block, x: 1 if tile() > 0 else 0,
     "The mask is float32": lambda block, x: where(tile(), 1.0, 2.0),

@@ -9,7 +9,7 @@ from cutlass._mlir import ir
 
 from cutekit.device.mma._accumulators import mma_rows
 from cutekit.device.mma._warps import Operand, multiply_by_warps
-from cutekit.device.mma._wgmma import WGMMA_ROWS, wait_for_wgmma, wgmma
+from cutekit.device.mma._wgmma import WGMMA_ROWS, hold_schedule, wait_for_wgmma, wgmma
 from cutekit.device.ptx import ELEMENT_BYTES, Registers, Value, architecture
 from cutekit.device.sync import current_block, warp_index
 from cutekit.device.tiles import STRIP, RegisterTile, SharedTile, check_operand, where
@@ -22,11 +22,13 @@ class _Running:
     """The products into `tile` that have not been waited for, and the register tiles that they read.
 
     wgmma groups finish in order, so a wait need not cover the `later` ones that follow in the same straight `code`.
+    Such products are then `overlapped`: the program means to do other work before it waits for them.
     """
 
     tile: RegisterTile
     code: Any = None
     later: int = 0
+    overlapped: bool = False
     sources: list[RegisterTile] = field(default_factory=list)
 
 
@@ -82,6 +84,10 @@ def wait_for_mma(c: RegisterTile, pending: int = 0) -> None:
     elif products or _is_held_by_warpgroups(c):
         code, tiles = ir.InsertionPoint.current.block, [product.tile for product in products.values()] or [c]
         later = min((product.later * (product.code == code) for product in products.values()), default=0)
+        if not pending and any(product.overlapped for product in products.values()):
+            hold_schedule()
+        for other in _running:
+            other.overlapped |= other.code == code and other.later < later
         strips = [registers for tile in tiles for registers in _strips(tile)]
         wait_for_wgmma(*(() if pending else strips), pending=pending * len(_strips(tiles[0])) + later)
     for slots, product in products.items() if not pending else ():

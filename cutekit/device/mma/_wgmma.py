@@ -1,6 +1,6 @@
 """Hopper's warpgroup MMA. All four warps of a warpgroup make each call."""
 
-from cutlass import Float32, Int32, Int64
+from cutlass import Float32, Int32, Int64, cute
 
 from cutekit.device.ptx import PTX_TYPES, Registers, Value, operands, ptx
 from cutekit.device.tiles import SharedTile
@@ -44,6 +44,12 @@ def wait_for_wgmma(*finished: Registers, pending: int = 0) -> None:
     ptx(f"wgmma.wait_group.sync.aligned {pending};")
     for sums in finished:
         sums.assign(ptx("", updates=list(sums)))
+
+
+def hold_schedule() -> None:
+    """Ends a basic block with a loop that never runs, so that ptxas cannot move a later wait ahead of earlier math."""
+    text = "{ .reg .pred p; NEVER: setp.eq.u32 p, $0, 0; @p nanosleep.u32 1; @p bra.uni NEVER; }"
+    ptx(text, cute.arch.grid_dim()[0])
 
 
 def descriptor(tile: SharedTile, row: Value, k: int, version: int = 0) -> Value:

@@ -40,6 +40,7 @@ def watch_names(construct: str, condition: Any = None) -> Iterator[None]:
     frames = [(frame, dict(frame.f_locals)) for frame in _user_frames()]
     starts = {frame: [frame.f_lasti] * (condition is not None) for frame, _ in frames}
     slots = [slot for frame, names in frames for slot in _slots(frame, names)] if construct != "when" else []
+    reads = {id(x): x._reads for _, names in frames for x in names.values() if isinstance(x, Tracked)}
     try:
         yield
     except GeneratorExit:
@@ -51,10 +52,12 @@ def watch_names(construct: str, condition: Any = None) -> Iterator[None]:
         for name, old in before.items():
             if not _differs(old, after.get(name, old)):
                 continue
-            if name in tested or any(_is_live(frame.f_code, at, name) for at in (frame.f_lasti, *starts[frame])):
+            is_unused = old is None or isinstance(old, Tracked) and old._reads == reads[id(old)]
+            places = frame.f_lasti, *starts[frame]
+            if name in tested or any(_is_live(frame.f_code, at, name, is_unused) for at in places):
                 raise _refusal(name, old, construct, frame)
-    for frame, label, get, old, reads in slots:
-        if (new := get()) is not old and (old._reads > reads if isinstance(old, Tracked) else isinstance(new, Numeric)):
+    for frame, label, get, old, count in slots:
+        if (new := get()) is not old and (old._reads > count if isinstance(old, Tracked) else isinstance(new, Numeric)):
             raise _refusal(label, old, construct, frame)
 
 
@@ -127,8 +130,12 @@ def _instructions(code: CodeType) -> tuple[list[int], list[dis.Instruction]]:
     return [instruction.offset for instruction in instructions], instructions
 
 
-def _is_live(code: CodeType, offset: int, name: str) -> bool:
-    """Whether some path through the bytecode from `offset` reads `name` before it assigns to it."""
+def _is_live(code: CodeType, offset: int, name: str, takes_assignments: bool) -> bool:
+    """Whether some path through the bytecode from `offset` reads `name` before it assigns to it.
+
+    With `takes_assignments`, no path skips an `if` that assigns to it. That allows `if flag: x = ...` and later
+    `if flag: use(x)`, where `x` held a placeholder.
+    """
     offsets, instructions = _instructions(code)
     pending, seen = [bisect.bisect_right(offsets, offset) - 1], set()
     while pending:
@@ -139,7 +146,10 @@ def _is_live(code: CodeType, offset: int, name: str) -> bool:
         if (access := _first_access(instruction, name)) in _LOADS:
             return True
         if access is None:
-            pending += [offsets.index(instruction.argval)] if instruction.opcode in dis.hasjrel else []
+            if instruction.opcode in dis.hasjrel:
+                target = offsets.index(instruction.argval)
+                skipped = instructions[index:target] if takes_assignments and "_IF_" in instruction.opname else ()
+                pending += [] if any(_first_access(x, name) in _STORES for x in skipped) else [target]
             pending += [] if instruction.opname.startswith(_NO_NEXT) else [index + 1]
     return False
 

@@ -20,6 +20,7 @@ class Cells:
         self.writing: dict[tuple[int, ...], Any] = {}
         self.reading: set[Any] = set()
         self.tensor_memory: dict[Any, Any] = {}
+        self.tokens: dict[ir.Value, Any] = {}  # what has stood for each tile in the DSL's own loops and branches
 
     def read(self, indices: Sequence[int]) -> list[Value]:
         """The present values."""

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import cutlass
 from cutlass import cute
 from cutlass._mlir import ir
+from cutlass._mlir.dialects import arith
 
 from cutekit import layouts
 from cutekit.device.ptx import TYPE_BYTES, pairs
@@ -22,6 +23,28 @@ _BITS = {1: cutlass.Uint8, 2: cutlass.Uint16}
 def is_tracing() -> bool:
     """Whether the DSL is recording a function."""
     return ir.Context.current is not None
+
+
+def token_of(tile: "RegisterTile") -> list[Any]:
+    """What the DSL's own `for`, `while` and `if` carry for a tile, whose elements stay in its registers."""
+    token = ir.Value(arith.ConstantOp(cutlass.Int32.mlir_type, 0).result)
+    tile._cells.tokens[token] = tile
+    return [token]
+
+
+def check_same_tile(tile: "RegisterTile", carried: Any) -> None:
+    """Refuses a finished loop or branch if a name did not hold this very tile on every path through it."""
+    op = ir.Value(carried).owner
+    if isinstance(op, ir.Block) or not len(op.regions):
+        return
+    from_end = [ir.Value(x) for x in op.results].index(ir.Value(carried)) - len(op.results)
+    ends = [list(region.blocks[0].operations)[-1] for region in op.regions]
+    for source in [*ends, *[op] * (op.operation.name != "scf.if")]:
+        if tile._cells.tokens.get(ir.Value(list(source.operands)[from_end])) is not tile:
+            raise ValueError(
+                f"A name for {tile} is rebound inside a run-time loop or branch, which cannot carry the new tile out. "
+                "Change it in place: `tile.assign(...)`, `tile += ...` or `copy(..., tile)`."
+            )
 
 
 def registers_to_dsl(tile: "RegisterTile", tiled_mma: Any, operand: str) -> Any:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cutekit import views
 from cutekit.device.ptx import TYPE_BYTES, Registers, Tracked, Value, pairs
@@ -74,6 +74,13 @@ class RegisterTile(Arithmetic, Tracked):
         tile._describe(dtype, shape or self.shape)
         return tile
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name in ("_cells", "_slots"):
+                raise ValueError(f"{self} was made outside a kernel, so it has no registers. Use its like() inside.")
+            raise AttributeError(f"A RegisterTile has no {name}. For any other function of its elements, use map.")
+
     def __repr__(self) -> str:
         fragment = "" if self.fragment == _MMA else f", fragment={self.fragment}"
         return f"RegisterTile({self.dtype!r}, {self.shape}, warps={self.warps}{fragment}){'.T' * (1 - self.major)}"
@@ -92,7 +99,9 @@ class RegisterTile(Arithmetic, Tracked):
 
     def like(self, dtype: str | None = None, shape: tuple[int, int] | None = None, fill: Value = 0.0) -> "RegisterTile":
         """A new tile that can be combined with this one: it has the same warps, fragment and orientation."""
-        tile = self._like(dtype or self.dtype, shape)
+        tile = copy.copy(self)
+        tile._in_tmem_order = current_block().uses_tensor_memory
+        tile._describe(dtype or self.dtype, shape or self.shape)
         return tile._hold([pairs.encode([fill, fill], tile.dtype)] * tile._pair_count)
 
     # The layout
@@ -263,6 +272,13 @@ class RegisterTile(Arithmetic, Tracked):
     def from_dsl(cls, tensor: Any, tiled_mma: Any, operand: str = "c") -> "RegisterTile":
         """A copy of a `cute.Tensor` of registers that is `tiled_mma`'s fragment of "a", "b" (as N×K) or "c"."""
         return _dsl.registers_from_dsl(cls, tensor, tiled_mma, operand)
+
+    def __extract_mlir_values__(self) -> list[Any]:
+        return _dsl.token_of(self)
+
+    def __new_from_mlir_values__(self, values: list[Any]) -> "RegisterTile":
+        _dsl.check_same_tile(self, values[0])
+        return self
 
     # What the operations are built on
 
