@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import tvm_ffi
 from torch import Tensor
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd import forward_ad
 
 from cutekit.ops._tensors import check_allocated, check_writable, overlaps, span_bytes
@@ -84,10 +85,17 @@ class Call:
 
 
 def needs_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
-    """Whether torch must see this call. Otherwise it skips the dispatcher, which costs more than all the rest."""
+    """Whether torch must see this call. Otherwise it skips the dispatcher, which costs more than all the rest.
+
+    Freed storage is refused here already, since torch may copy to or from a tensor before the operator sees it.
+    """
+    if torch.compiler.is_compiling():
+        return True
+    for index, x in enumerate(tensors):
+        if x is not None and _is_freed(x):
+            check_allocated(getattr(tensors, "_fields", ["A tensor"] * len(tensors))[index], x)
     if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
+        torch._C._len_torch_dispatch_stack()
         or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
         or torch._C._are_functorch_transforms_active()
         or torch.jit.is_tracing()
@@ -99,6 +107,11 @@ def needs_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
         for x in tensors
         if x is not None
     )
+
+
+def _is_freed(x: Tensor) -> bool:
+    has_storage = type(x) in _PLAIN_TYPES and not is_functorch_wrapped_tensor(x) and not x._is_zerotensor()
+    return has_storage and not x.untyped_storage().nbytes()
 
 
 class Operator:

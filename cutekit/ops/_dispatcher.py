@@ -57,6 +57,8 @@ class Rules:
 
     def vmap(self, call: Callable[..., Any], args: Args, batched: set[str], size: int) -> Any:
         """The outputs for a batch. It lies along dimension 0 of the `batched` arguments, and of every output."""
+        if not size:
+            raise ValueError("This operator cannot map over an empty dimension. Skip the call for an empty batch.")
         results = [call(*(x[i] if name in batched else x for name, x in vars(args).items())) for i in range(size)]
         if isinstance(results[0], tuple):
             return tuple(map(torch.stack, zip(*results, strict=True)))

@@ -221,8 +221,9 @@ def test_freed_storage_is_refused(case, device, bytes_left):
         tensors[index] = torch.stack([tensors[index]] * 2)[1]  # With an offset, its address is not null.
         case.call(*tensors)
         tensors[index].untyped_storage().resize_(bytes_left)
-        with pytest.raises(ValueError, match=f"bytes of storage and has {bytes_left}"):
-            case.call(*tensors)
+        for mode in [contextlib.nullcontext(), *[FlopCounterMode(display=False)] * (bytes_left == 0)]:
+            with mode, pytest.raises(ValueError, match=f"bytes of storage and has {bytes_left}"):
+                case.call(*tensors)
         assert tensors[index].shape == shape
 
 
