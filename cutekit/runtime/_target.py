@@ -1,6 +1,7 @@
 """Where kernels run: a GPU, or whatever stands in for one."""
 
 import contextlib
+import ctypes
 import functools
 import tempfile
 import threading
@@ -13,8 +14,9 @@ import torch
 from cutekit.runtime._artifact import Artifact
 from cutekit.runtime._compile import _TRACING, Kernel, compile_kernel
 
+_CUDA_VERSION = 13000
 _ARCHS = {(9, 0): "sm_90a", (10, 0): "sm_100a"}
-_empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+_empty_on_current_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)  # private, so it may go
 _override: ContextVar["Target | None"] = ContextVar("cutekit_target")
 _override_everywhere: list["Target | None"] = [None]
 
@@ -70,7 +72,7 @@ class Target:
 
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """`torch.empty_strided` on this device. On the current GPU it skips the dispatcher, as compiled graphs do."""
-        if self._index is not None and torch._C._cuda_getDevice() == self._index:
+        if _empty_on_current_gpu and self._index is not None and torch._C._cuda_getDevice() == self._index:
             return _empty_on_current_gpu(shape, strides, dtype)
         return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
 
@@ -155,10 +157,29 @@ def _gpu(device: torch.device) -> Target:
             f"{card.name} is sm{card.major}{card.minor}; cutekit has kernels for sm90 (H100, H200) and sm100 (B200). "
             "Use one of those, or simulate the kernel on CPU tensors with cutekit.sim."
         )
+    if 0 < (driver := _driver_cuda_version()) < _CUDA_VERSION:  # A CUDA 12 build of torch runs on such a driver.
+        raise DeviceError(_old_driver(driver))
     return Target(device, _ARCHS[card.major, card.minor], card.multi_processor_count, card.name)
 
 
 def _why_no_gpu() -> str:
     if torch.version.cuda is None:
         return f"torch {torch.__version__} was built without CUDA; install a CUDA build."
+    if 0 < (driver := _driver_cuda_version()) < _CUDA_VERSION:
+        return _old_driver(driver)
     return "torch finds no NVIDIA driver or GPU; check that nvidia-smi lists one."
+
+
+def _old_driver(version: int) -> str:
+    return (
+        f"The NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, and cutekit needs CUDA 13. "
+        "Update the driver to 580 or later."
+    )
+
+
+def _driver_cuda_version() -> int:
+    """As 1000 × major + 10 × minor, or 0 if there is no driver."""
+    version = ctypes.c_int()
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value

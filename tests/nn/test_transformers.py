@@ -74,7 +74,7 @@ def test_packed_sequences(device, compiled):
     assert error(ours, exact.double()) < 3e-2
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_moe", marks=pytest.mark.slow)])
 def test_gradients_with_activation_checkpointing(device, family):
     (model, stock), ids, mask = models(family, device), tokens(device), torch.tensor(PADDED, device=device)
     labels = ids.masked_fill((mask * mask.roll(1, 1)) == 0, -100)
