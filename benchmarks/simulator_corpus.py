@@ -1,4 +1,4 @@
-"""Runs NVIDIA's DSL examples, unedited, under `cutekit sim`, and prints the table of docs/simulator_corpus.md.
+"""Runs NVIDIA's DSL examples, unedited, under `cutekit sim`, and prints the results in docs/simulator_corpus.md.
 
     python benchmarks/simulator_corpus.py path/to/cutlass [PATTERN]
 
@@ -6,19 +6,15 @@ Each example compares its own result with a reference, and fails if they differ.
 """
 
 import re
-import resource
 import subprocess
 import sys
 import tempfile
-from collections import Counter
 from pathlib import Path
 
 from cutekit.sim import Report
 
 
-def run(arch: str, script: Path, args: list[str]) -> tuple[str, float]:
-    """The verdict, and the CPU seconds that it took."""
-    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+def run(arch: str, script: Path, args: list[str]) -> str:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "cutekit", "sim", "--arch", arch, "--json", "found.json", str(script), *args]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
@@ -27,9 +23,8 @@ def run(arch: str, script: Path, args: list[str]) -> tuple[str, float]:
         report = Report.from_json(Path(folder, "found.json").read_text())
     if done.returncode:
         print(done.stderr[-3000:], file=sys.stderr)
-    kinds = Counter(f"{finding.severity} `{finding.kind}`" for finding in report.findings)
-    verdict = ", ".join(["fails" if done.returncode else "right", *kinds])
-    return verdict, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+    kinds = dict.fromkeys(f"{finding.severity} `{finding.kind}`" for finding in report.findings)
+    return ", ".join(["fails" if done.returncode else "right", *kinds])
 
 
 def main(checkout: str, pattern: str = "") -> None:
@@ -37,8 +32,7 @@ def main(checkout: str, pattern: str = "") -> None:
     for line in Path(__file__).with_suffix(".txt").read_text().splitlines():
         if not line.startswith("#") and re.search(pattern, line):
             arch, path, *args = line.split()
-            verdict, seconds = run(arch, examples / path, args)
-            print(f"| `{path}` | {arch} | {verdict} | {seconds:.0f} |", flush=True)
+            print(f"| `{path}` | {arch} | {run(arch, examples / path, args)} |", flush=True)
 
 
 if __name__ == "__main__":

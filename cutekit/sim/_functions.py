@@ -10,6 +10,8 @@ from cutekit.runtime._compile import _TRACING, dump_folder
 from cutekit.sim import _arguments, _dsl, _host
 from cutekit.sim._link import link
 
+_CONVERSIONS = {int: ("Int32", "Uint32"), float: ("Float32",), bool: ("Boolean",)}  # what plain numbers can pass for
+
 
 class Linked(NamedTuple):
     """One of cutekit's kernels, which are called through TVM FFI."""
@@ -99,13 +101,15 @@ def _static(values: Iterable[int], dynamic: Iterable[int]) -> tuple[int | None, 
     return tuple(None if flag else value for value, flag in zip(values, dynamic, strict=True))
 
 
-def require_match(name: str, expected: Any, value: Any) -> None:
+def require_match(name: str, expected: Any, value: Any, converted: bool = True) -> None:
     """Raises if `value` is not the kind of argument that was compiled for. The DSL checks this only with TVM FFI."""
     if isinstance(expected, list) and isinstance(value, tuple | list):
+        converted = converted and type(value) in (tuple, list)  # The DSL drops plain numbers that are in named tuples.
         for k, (wanted, part) in enumerate(zip(expected, value, strict=False)):
-            if isinstance(wanted, type) and isinstance(part, int | float):  # The DSL would pass on no value at all.
+            is_plain = isinstance(wanted, type) and type(part) in _CONVERSIONS
+            if is_plain and not (converted and wanted.__name__ in _CONVERSIONS[type(part)]):
                 raise ValueError(f"`{name}[{k}]` was compiled for {wanted}. Pass {wanted}({part}), not a plain number.")
-            require_match(f"{name}[{k}]", wanted, part)
+            require_match(f"{name}[{k}]", wanted, part, converted)
     elif isinstance(expected, Compiletime) and isinstance(given := describe(value), Compiletime):
         _require_same_tensor(name, expected, given, value)
 

@@ -1,5 +1,6 @@
 """Users' own DSL kernels, through their real host code."""
 
+import collections
 import xml.etree.ElementTree
 
 import pytest
@@ -111,14 +112,21 @@ def test_a_tensor_of_another_type_is_refused(scale_twice):
     assert not gpu.launches
 
 
-def test_plain_numbers_in_a_tuple_of_dsl_numbers_are_refused():
+def test_plain_numbers_in_tuples_are_refused_only_where_the_dsl_would_misread_them():
     @cute.jit
     def by_pair(x, pair):
-        scale_kernel(x, x, *pair).launch(grid=(1, 1, 1), block=(1, 1, 1))
+        scale_kernel(x, x, pair[0], cutlass.Int32(pair[1])).launch(grid=(1, 1, 1), block=(1, 1, 1))
 
-    with sim.device() as gpu, pytest.raises(ValueError, match=r"`pair\[1\]` .* Pass Int32\(1\)"):
-        compiled = gpu.compile(by_pair, torch.ones(1), (cutlass.Float32(2), cutlass.Int32(1)))
-        gpu.run(compiled, torch.ones(1), (cutlass.Float32(2), 1))
+    x, named = torch.ones(1), collections.namedtuple("Pair", "factor count")
+    with sim.device() as gpu:
+        narrow = gpu.compile(by_pair, x, (cutlass.Float32(0), cutlass.Int32(0)))
+        wide = gpu.compile(by_pair, x, (cutlass.Float32(0), cutlass.Int64(0)))
+        gpu.run(narrow, x, (3.0, 1))
+        with pytest.raises(ValueError, match=r"`pair\[0\]` .* Pass Float32\(3.0\)"):
+            gpu.run(narrow, x, named(3.0, 1))
+        with pytest.raises(ValueError, match=r"`pair\[1\]` .* Pass Int64\(1\)"):
+            gpu.run(wide, x, (3.0, 1))
+    assert x.item() == 3
 
 
 def test_a_tensor_map_that_the_driver_would_refuse():
