@@ -76,7 +76,13 @@ def test_pipelined_gemm_at_full_size():
     assert error(lesson("pipelined_gemm")(a, w), a.double() @ w.double().T) < TOLERANCE[torch.bfloat16]
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name in ("flash_attention", "tiled_mma")))
+        for name in sorted(path.stem for path in EXAMPLES.glob("*.py"))
+    ],
+)
 def test_each_lesson_runs_as_a_script(name, capsys):
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     label, value = capsys.readouterr().out.split(":")

@@ -148,7 +148,8 @@ def test_scalars_gathers_and_counters(device):
         tile = RegisterTile(table.dtype, (1, 32), fragment=VectorFragment(1))
         for i in loop(0, indices.shape[0]):
             copy(table[indices[i]], tile)
-            copy(tile * factor[()], out[i])
+            copy(table, other := tile.like(), at=(indices[i], 0))
+            copy(tile.to("float32") * factor[()] + other, out[i])
         copy(tile.column_indices().map(lambda j: table[j, 2] > 0, dtype="bool"), is_large)
         tickets[counter.atomic_add(0, 1)] = thread_index()
 
@@ -156,7 +157,7 @@ def test_scalars_gathers_and_counters(device):
     out, is_large = torch.ones(4, 20, device=device), torch.ones(12, dtype=torch.bool, device=device)
     counter, tickets = (torch.zeros(n, dtype=torch.int32, device=device) for n in (1, 32))
     lookup(table, indices, torch.tensor(2.0, device=device), out, is_large, counter, tickets, grid=1)
-    assert torch.equal(out[::2], 2 * table[[3, 8]].float()) and not out[1::2].any()
+    assert torch.equal(out[::2], 3 * table[[3, 8]].float()) and not out[1::2].any()
     assert is_large.tolist() == (table[:, 2] > 0).tolist() + [False] * 3
     assert counter == 32 and sorted(tickets.tolist()) == list(range(32))
 

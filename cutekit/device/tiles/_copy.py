@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from cutlass import Boolean, Int32
+from cutlass import Boolean, Int32, Int64, Uint64
 
-from cutekit.device.ptx import Value, check_reduction, load_words, ptx, store_words
+from cutekit.device.ptx import Value, check_reduction, load_words, ptx, select, store_words
 from cutekit.device.sync import WARP, check_team, sync_warp, thread_index
 from cutekit.device.tiles._fragment_io import load_blocks, store_blocks
 from cutekit.device.tiles._global import GlobalTensor
@@ -35,8 +35,10 @@ def copy(source: Tile, target: Tile, at: Any = (0, 0), warps: int | None = None,
         target, at = _with_vector(target, source, at, True)
     for side in (source, target):
         check_operand(side, Tile, "copy")
-    if not (isinstance(at, tuple | list) and len(at) == 2 and all(isinstance(i, int | Int32) for i in at)):
-        raise TypeError(f"at is {at!r}. Pass the tile's row and column index, as two integers or Int32.")
+    if not (isinstance(at, tuple | list) and len(at) == 2 and all(isinstance(i, int | Int32 | Int64) for i in at)):
+        raise TypeError(f"at is {at!r}. Pass the tile's row and column index, as two integers.")
+    extents = (target if isinstance(source, GlobalTensor) else source).shape
+    at = tuple(map(_narrow_index, at, extents))
     if reduce is not None:
         if not isinstance(source, RegisterTile) or isinstance(target, RegisterTile):
             raise TypeError("reduce takes a register tile to global or shared memory. Between tiles, use += instead.")
@@ -61,6 +63,10 @@ def wait_for_copies(pending: int = 0) -> None:
 
 def check_operand(x: Any, kinds: Any, operation: str) -> None:
     """Refuses what is not a matrix of one of those kinds, with a place in memory."""
+    if hasattr(x, "prefetch_descriptor"):
+        raise TypeError(
+            f"{operation} cannot take a tensor with a plan. Move its tiles with load, store or block.store."
+        )
     if not isinstance(x, kinds):
         names = " or ".join(kind.__name__ for kind in kinds.__args__)
         raise TypeError(f"{operation} cannot take a {type(x).__name__}. Pass a {names}.")
@@ -68,6 +74,13 @@ def check_operand(x: Any, kinds: Any, operation: str) -> None:
         raise ValueError(f"{operation} takes matrices, and this tensor has {len(x.shape)} modes. Index it: x[i].")
     if isinstance(x, SharedTile) and x.address is None:
         raise ValueError(f"This {x.shape} shared tile has no memory yet. Get it from block.allocate(tile).")
+
+
+def _narrow_index(index: Value, extent: Value) -> Value:
+    """An index from an int64 tensor as an Int32. One that is too large becomes -1, which is out of range too."""
+    if not isinstance(index, Int64):
+        return index
+    return select(Uint64(index) < Uint64(2**31 - 1) // Uint64(extent), Int32(index), -1)
 
 
 def _with_vector(vector: GlobalTensor, tile: Any, at: Any, is_target: bool) -> tuple[GlobalTensor, Any]:

@@ -14,7 +14,7 @@ from cutekit.ops._call_path import Call, Launch, Operator, needs_dispatcher
 from cutekit.ops._tensors import common_device
 from cutekit.ops.kernel._operator import dispatch, name_of, named
 from cutekit.ops.kernel._parameters import INTEGERS, Bound, Parameters, TensorKind
-from cutekit.ops.kernel._variant import LaunchOptions, Variant, explaining_escapes
+from cutekit.ops.kernel._variant import LaunchOptions, Variant, explaining_control_flow
 from cutekit.runtime import Target, compile_kernel, target_for
 
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
@@ -92,7 +92,7 @@ class KernelFunction:
         self._parameters.check_tensors(tensors)
         variant = self._variant(tensors, kinds, arch)
         _geometries(variant, tensors)
-        with explaining_escapes():
+        with explaining_control_flow():
             artifact = compile_kernel(variant, arch)
         return Compiled(variant.memory.bytes, artifact.registers, artifact.stack_bytes, artifact.ptx)
 
@@ -126,7 +126,7 @@ class KernelFunction:
         self._parameters.check_tensors(tensors)
         variant = self._variant(tensors, kinds, target.arch)
         geometries = _geometries(variant, tensors)
-        with explaining_escapes():
+        with explaining_control_flow():
             target.load(variant)
         for index in variant.written:
             if plan := self._parameters.plans[index]:
@@ -141,7 +141,7 @@ class KernelFunction:
         """The parameters that the kernel writes to, which only tracing it can tell."""
         target = target_for(next(x for x in tensors if x is not None).device)
         variant = self._variant(tensors, kinds, target.arch)
-        with explaining_escapes():
+        with explaining_control_flow():
             target.load(variant)
         return frozenset(variant.written)
 

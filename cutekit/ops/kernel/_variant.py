@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from cutlass import Int32, Int64, const_expr, cute
-from cutlass.base_dsl.common import DSLRuntimeError
+from cutlass.base_dsl.common import DSLBaseError
 
 from cutekit.device.block import open_block
 from cutekit.device.ptx import SharedMemory
@@ -114,11 +114,13 @@ def _parameter(kind: Any, value: Any, mapped: TmaTensor | None) -> Any:
 
 
 @contextlib.contextmanager
-def explaining_escapes() -> Iterator[None]:
-    """The DSL's advice for a number that leaves its loop holds for its own loops, and not for `loop` and `when`."""
+def explaining_control_flow() -> Iterator[None]:
+    """The DSL's advice on control flow holds for its own `for` and `if`, and not for `loop` and `when`."""
     try:
         yield
-    except DSLRuntimeError as error:
+    except DSLBaseError as error:
+        if "DYNAMIC_TO_STATIC_BOOL" in str(error):
+            error.add_note("In a cutekit.kernel, branch with `with when(...):`, and combine conditions with & and |.")
         if "does not dominate" not in str(error):
             raise
         raise ValueError(
