@@ -123,3 +123,33 @@ def test_staged_stores_of_odd_and_even_counts(device):
     x, out = small(30, 20, device=device), torch.zeros(30, 20, device=device)
     add_twice(x, out, grid=1)
     assert torch.equal(out, x * torch.tensor([3.0] * 8 + [5.0] * 12, device=device))
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+def test_a_tile_cannot_change_under_the_previous_iterations_product(arch):
+    @cutekit.kernel(warps=4)
+    def decay(block, x):
+        tile, c = block.allocate(SharedTile("float16", (64, 64))), RegisterTile("float32", (64, 64), 4)
+        for _ in loop(0, 3):
+            c *= 0.5
+            mma(c, tile, tile, wait=False)
+        wait_for_mma(c)
+
+    with pytest.raises(ValueError, match="Call wait_for_mma"):
+        decay.compile(torch.empty(1), arch=arch)
+
+
+def test_a_wait_at_the_top_of_a_loop_covers_the_product_at_its_bottom(device):
+    @cutekit.kernel(warps=4)
+    def decay(block, x, out):
+        tile, c = staged(block, x, (64, 16)), RegisterTile("float32", (64, 64), 4)
+        for _ in loop(0, 3):
+            wait_for_mma(c)
+            c *= 0.5
+            mma(c, tile, tile.T, wait=False)
+        wait_for_mma(c)
+        copy(c, out)
+
+    x, out = small(64, 16, device=device), torch.empty(64, 64, device=device)
+    decay(x, out, grid=1)
+    assert torch.equal(out, 1.75 * x.float() @ x.float().T)

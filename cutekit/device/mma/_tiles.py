@@ -10,7 +10,7 @@ from cutlass._mlir import ir
 from cutekit.device.mma._accumulators import mma_rows
 from cutekit.device.mma._warps import Operand, multiply_by_warps
 from cutekit.device.mma._wgmma import WGMMA_ROWS, hold_schedule, wait_for_wgmma, wgmma
-from cutekit.device.ptx import ELEMENT_BYTES, Registers, Value, architecture
+from cutekit.device.ptx import ELEMENT_BYTES, Registers, Value, architecture, check_at_loop_end
 from cutekit.device.sync import current_block, warp_index
 from cutekit.device.tiles import STRIP, RegisterTile, SharedTile, check_operand, where
 
@@ -75,6 +75,8 @@ def wait_for_mma(c: RegisterTile, pending: int = 0) -> None:
     if not isinstance(c, RegisterTile) or not isinstance(pending, int) or pending < 0:
         raise TypeError(f"wait_for_mma takes a RegisterTile and a Python integer from 0, not {c} and {pending!r}.")
     c = c if c.major == 1 else c.T
+    if not pending:
+        check_at_loop_end(c._cells, None)  # What follows in a loop is safe from its previous iteration.
     products = {slots: product for slots, product in c._cells.writing.items() if c._overlaps(slots)}
     if current_block().uses_tensor_memory:
         if mma_rows(c):  # In a loop, the product that this waits for may be traced later.

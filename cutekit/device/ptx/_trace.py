@@ -16,6 +16,7 @@ from cutekit.device.ptx._rebinding import watch_names
 Value = Any  # a DSL scalar, or a Python number that stands for a constant one
 
 _CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "f32": "f", "f64": "d"}
+_open_loops: dict[int, dict[Any, Callable[[], None] | None]] = {}
 
 
 def ptx(text: str, *inputs: Value, returns: Sequence[type] = (), updates: Sequence[Value] = ()) -> list[Value]:
@@ -59,11 +60,29 @@ def when(condition: Value) -> Iterator[None]:
         scf.yield_([])
 
 
+def check_at_loop_end(key: Any, check: Callable[[], None] | None) -> None:
+    """Has each enclosing loop call `check` where its next iteration begins, unless it has a check for `key` already."""
+    for checks in _open_loops.values():
+        checks.setdefault(key, check)
+
+
+@contextlib.contextmanager
+def _repeating() -> Iterator[None]:
+    checks: dict[Any, Callable[[], None] | None] = {}
+    _open_loops[id(checks)] = checks
+    try:
+        yield
+    finally:
+        del _open_loops[id(checks)]
+    for check in filter(None, checks.values()):
+        check()
+
+
 def loop(start: Value, stop: Value, step: Value = 1) -> Iterator[Value]:
     """`for i in loop(0, n):` is a run-time loop that is never unrolled. Its body is traced once, to the end."""
     region = scf.ForOp(*(Int32(bound).ir_value() for bound in (start, stop, step)))
     region.attributes["loop_annotation"] = cutlass.cutlass_dsl.LoopUnroll(count=1)
-    with ir.InsertionPoint(region.body), watch_names("loop"):
+    with ir.InsertionPoint(region.body), watch_names("loop"), _repeating():
         yield Int32(region.induction_variable)
         scf.yield_([])
 
@@ -74,7 +93,7 @@ def while_loop(condition: Callable[[], Value]) -> Iterator[None]:
     region = scf.WhileOp([], [])
     with ir.InsertionPoint(region.before.blocks.append()):
         scf.condition(Boolean(condition()).ir_value(), [])
-    with ir.InsertionPoint(region.after.blocks.append()), watch_names("while_loop", condition):
+    with ir.InsertionPoint(region.after.blocks.append()), watch_names("while_loop", condition), _repeating():
         yield
         scf.yield_([])
 

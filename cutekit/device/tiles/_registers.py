@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from cutekit import views
-from cutekit.device.ptx import TYPE_BYTES, Registers, Tracked, Value, pairs
+from cutekit.device.ptx import TYPE_BYTES, Registers, Tracked, Value, check_at_loop_end, pairs
 from cutekit.device.ptx.pairs import Pair
 from cutekit.device.sync import check_team, current_block
 from cutekit.device.tiles import _dsl, _reductions
@@ -345,6 +345,11 @@ class RegisterTile(Arithmetic, Tracked):
         return not set(slots).isdisjoint(self._slots)
 
     def _check_finished(self) -> None:
+        """Refuses a use of the tile while a product runs, even one that the loop's previous iteration started."""
+        self._check_idle()
+        check_at_loop_end(self._cells, self._check_idle)
+
+    def _check_idle(self) -> None:
         if any(self._overlaps(slots) for slots in self._cells.writing):
             raise ValueError(f"An mma(..., wait=False) may still be writing {self}. Call wait_for_mma on it first.")
 
