@@ -32,19 +32,19 @@ def label(config):
 
 
 def graph(choice, batch, queries, keys, repeats):
-    """Unmasked calls with one head."""
+    """Unmasked calls with one head, their number, and their inputs, which the graph needs kept."""
     config = choice.config
     q = torch.randn(batch, queries, 1, config.head_size, device="cuda").to(getattr(torch, config.dtype))
     sizes, dtype = (config.head_size, config.value_size), getattr(torch, config.cache_dtype)
     inputs = Operands(q, *(torch.randn(batch, keys, 1, size, device="cuda").to(dtype) for size in sizes))
     numbers, options = (config.head_size**-0.5, 1.0, 0.0), Options(choice=choice)
-    return capture(lambda: [ATTENTION.run(inputs, numbers, options) and None for _ in range(repeats)]), repeats
+    return capture(lambda: [ATTENTION.run(inputs, numbers, options) and None for _ in range(repeats)]), repeats, inputs
 
 
 def microseconds(graphs):
     """Of one call in each graph. All race together, so that they share the card's clock."""
-    seconds = race({name: graph for name, (graph, _) in graphs.items()}, 15)
-    return {name: round(1e6 * seconds[name] / repeats, 3) for name, (_, repeats) in graphs.items()}
+    seconds = race({name: graph for name, (graph, _, _) in graphs.items()}, 15)
+    return {name: round(1e6 * seconds[name] / repeats, 3) for name, (_, repeats, _) in graphs.items()}
 
 
 def measure():

@@ -65,7 +65,7 @@ def reference(q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, page_table=None, **
         return None if options.get(name) is None else int(options[name][index])
 
     def dequantized(x, name, index):
-        descale = torch.as_tensor(options.get(f"{name}_descale", 1.0), device=x.device).expand(batch, kv_heads)
+        descale = torch.as_tensor(options.get(f"{name}_descale", 1.0), device=x.device).double().expand(batch, kv_heads)
         return x * descale[index].repeat_interleave(x.shape[1] // kv_heads)[:, None]
 
     def owned(offsets, index):
@@ -115,11 +115,17 @@ def assert_gradients(q, k, v, through_lse=False, **options):
     references = reference(**options | exact)[: len(weights)]
     expected = torch.autograd.grad(references, list(exact.values()), [x.double() for x in weights])
     tolerance = GRADIENT_TOLERANCES[q.dtype]
-    floor = 0.05 * float(expected[2].norm())  # With one key, dQ and dK are 0 only because two terms cancel.
+    # With few keys, dS is small only because two terms cancel, and one of them comes from the rounded output.
+    out, scale = references[0].detach(), abs(options.get("softmax_scale") or q.shape[-1] ** -0.5)
+    terms = (weights[0] * out).norm(dim=-1)
+    floor = 0.5 * scale * q.shape[-1] ** 0.5 * float((terms * out.square().mean(-1).sqrt()).norm())
+    floors = {"q": floor, "k": floor, "v": 0, "sinks": float(terms.norm())}
     for name, grad, wanted in zip(given, grads, expected, strict=True):
         assert (grad.shape, grad.dtype) == (given[name].shape, given[name].dtype)
         wrong = grad.double() - wanted
-        assert wrong.norm() <= (4 if name == "sinks" else 1) * tolerance * max(wanted.norm(), floor), name
+        assert wrong.norm() <= tolerance * max(wanted.norm(), floors[name]), name
         if name != "sinks" and wanted.any():
             sizes = wanted.norm(dim=-1)
-            assert (wrong.norm(dim=-1) <= 6 * tolerance * sizes.clamp(min=sizes.max() / 4)).all(), name
+            assert (wrong.norm(dim=-1) <= 6 * tolerance * sizes.clamp(min=max(sizes.max(), floors[name]) / 4)).all(), (
+                name
+            )

@@ -86,7 +86,7 @@ def _exact(
 def training_case(shape: Problem, all_peers: bool) -> Case:
     """Forward and backward together, which count as 3.5 forward passes."""
 
-    def trained(forward: Callable[..., Tensor]) -> Callable[..., Any]:
+    def trained(forward: Callable[..., Any]) -> Callable[..., Any]:
         def step(*inputs: Tensor) -> tuple[Tensor, ...]:
             leaves = [x.detach().requires_grad_() for x in inputs[:3]]
             return torch.autograd.grad(forward(*leaves, causal=shape.causal), leaves, inputs[3])

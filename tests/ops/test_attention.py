@@ -91,6 +91,11 @@ def test_any_softmax_scale(device, scale):
     check(*random_qkv(device, BF16, 1, 60, 140, 1, 1, 128), softmax_scale=scale, causal=True)
 
 
+def test_a_tiny_scale_of_huge_scores(device):
+    q, k, v = random_qkv(device, BF16, 1, 24, 140, 1, 1, 128)
+    check(q * 1e17, k * 1e17, v, q_descale=0.3e-17, k_descale=1e-17)
+
+
 def test_views_of_a_packed_qkv_are_not_copied(device, monkeypatch):
     monkeypatch.setattr("cutekit.ops.attention._views.copy", None)
     packed = torch.randn(2, 60, 3, 2, 128, device=device).to(BF16)

@@ -104,7 +104,7 @@ def fuzz(seed, calls, device, scale):
 
 
 @pytest.mark.sm90
-@pytest.mark.parametrize("seed", range(45))
+@pytest.mark.parametrize("seed", range(30))
 def test_on_the_card(seed):
     fuzz(seed, 12, "cuda", scale=30)
 

@@ -29,6 +29,12 @@ def test_a_padded_cache_in_the_layout_of_transformers_is_read_in_place(device, m
     check(q[:2], k[:2], v[:2], leftpad_k=ints([140], device).expand(2), seqused_k=ints([300], device).expand(2))
 
 
+def test_rows_outside_packed_queries_never_load_left_padding(device):
+    q, (_, k, v) = random_qkv(device, BF16, None, 6, 1, 1, 1, 128)[0], random_qkv(device, BF16, 1, 1, 30, 1, 1, 128)
+    k[:, :9] = v[:, :9] = math.nan
+    check(q, k, v, cu_seqlens_q=starts([1], device, 3), leftpad_k=ints([9], device))
+
+
 def test_right_padded_queries_give_zeros(device):
     q, k, v = random_qkv(device, BF16, 2, 150, 150, 1, 1, 128)
     q[0, 70:] = k[0, 70:] = v[0, 70:] = math.nan

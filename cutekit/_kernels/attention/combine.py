@@ -127,7 +127,7 @@ def combine_slot(partials: Partials, results: Results) -> None:
             row = Row.of(config, work, results.group, index)
             with when(row.exists):
                 (scale,) = work.read("scale", kind=Float32)
-                sums, row_sum, total = _merge(partials, slot, parts, index, fmax(scale, -scale))
+                sums, row_sum, total = _merge(partials, slot, parts, index, scale)
                 factor = normalizer(row_sum) * finish_row(results, row, total, lane_index() == 0)
                 for i in range(0, len(sums), _VECTOR):
                     column = i * WARP + lane_index() * _VECTOR

@@ -15,7 +15,7 @@ from cutekit.device.tiles import SharedTile
 FP8 = "float8_e4m3fn"
 WARP_ROWS = 16
 _CONVERTED_STAGES = 2
-_BARRIER_ROOM = 512
+_ALIGNMENT = 1024  # the most that a tile needs
 
 
 class Item(NamedTuple):
@@ -42,7 +42,7 @@ class Item(NamedTuple):
     value_block: Value  # the first one, if V is transposed beforehand
 
     out_scale: Value
-    tanh_scale: Value
+    prescale: Value  # of a score: inside softcap's tanh, or else so that `scale` is positive and not tiny
     slot: Value  # for a part's results, or -1 if the tile's keys are not split
     parts: Value  # how many slots to combine from this one on, or 0 if it is not the tile's first
 
@@ -56,6 +56,7 @@ class Memory(NamedTuple):
     values: Pipeline
     raw_keys: Pipeline | None
     raw_values: Pipeline | None
+    row_max_offset: int
     staging: Staging
     bytes: int
 
@@ -118,7 +119,11 @@ class Config:
     @property
     def converting_warps(self) -> int:
         """Decoding from an FP8 cache is bound by the conversion, and has the registers for more warps."""
-        return 4 if self.widens and self.warpgroups == 1 else 2 * (self.widens or self.transposes)
+        return (
+            4
+            if self.widens and self.warpgroups == 1 and self.value_size < 256
+            else 2 * (self.widens or self.transposes)
+        )
 
     @property
     def can_split(self) -> bool:
@@ -202,14 +207,15 @@ class Config:
         else:
             values, raw_values = ring(Load(self.transposed_plan) if self.pretranspose else self.value_load, None, 0)
         work = allocate_queue(memory, Item, math + 1 + converters)
+        row_max = memory.allocate(4 * self.rows)
         staging = allocate_staging(memory, self.out_dtype, self.value_size, math)
-        return Memory(work, queries, keys, values, raw_keys, raw_values, staging, memory.bytes)
+        return Memory(work, queries, keys, values, raw_keys, raw_values, row_max, staging, memory.bytes)
 
 
 def allocate_staging(memory: SharedMemory, dtype: str, columns: int, warps: int) -> Staging:
     """Each warp's buffer for storing its rows, as wide as the room that is left allows."""
     tiles = [SharedTile(dtype, (WARP_ROWS, width)) for width in (columns, 128, 64, 32) if columns % width == 0]
-    room = SHARED_BYTES - memory.bytes - _BARRIER_ROOM
+    room = (SHARED_BYTES - memory.bytes) // _ALIGNMENT * _ALIGNMENT
     tile = next((x for x in tiles if warps * x.bytes <= room), tiles[-1])
     return Staging.allocate(memory, tile, warps, buffers=1)
 

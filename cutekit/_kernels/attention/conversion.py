@@ -69,7 +69,9 @@ def _widen(source: SharedTile, target: SharedTile, warp: Value, warps: int) -> N
 def _widen_word(word: Value, dtype: str) -> list[Value]:
     narrow = ptx("mov.b32 {$0, $1}, $2;", word, returns=[Int16] * 2)
     halves = [ptx("cvt.rn.f16x2.e4m3x2 $0, $1;", x, returns=[Int32])[0] for x in narrow]
-    return halves if dtype == "float16" else [pairs.permute(*pairs.decode([x], "float16"), 0x7632) for x in halves]
+    if dtype == "float16":
+        return halves
+    return [pairs.permute(low, high, 0x7632) for low, high in (pairs.decode([x], "float16") for x in halves)]
 
 
 def pretranspose_bytes(config: Config) -> int:

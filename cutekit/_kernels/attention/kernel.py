@@ -216,8 +216,8 @@ class AttentionKernel:
         for work, blocks in each_work(memory.work.consumer(), Item):
             first = Block(*work.uniform("key", "key_end", "kv_head", "batch"))
             fill_block(keys, tensors.k, schedule.k, first, 0)
-            query = schedule.q.group_origin(*work.uniform("head", "query", "query_end"), first.kv_head, first.batch)
-            fill(queries, tensors.q, query, EVICT_FIRST)
+            head, query, end = work.uniform("head", "query", "query_end")
+            fill(queries, tensors.q, schedule.q.group_origin(head, query, end, first.kv_head, first.batch), EVICT_FIRST)
             for block in loop(0, blocks):
                 with when(block == maximum(blocks - _BLOCKS_AHEAD, 0)):
                     ask_for_work()

@@ -14,7 +14,7 @@ from cutekit._kernels.attention.softmax import OnlineSoftmax, Sums, tanh
 from cutekit._kernels.attention.work import Work
 from cutekit.device.mma import WGMMA_ROWS, wait_for_wgmma, wgmma
 from cutekit.device.pipeline import Consumer
-from cutekit.device.ptx import ELEMENT_BYTES, Registers, Value, loop, pack, ptx, select, when
+from cutekit.device.ptx import ELEMENT_BYTES, Registers, Value, loop, pack, select, shared_address, when
 from cutekit.device.sync import WARPGROUP, named_barrier_arrive, named_barrier_sync, warp_index
 from cutekit.device.tiles import RegisterTile, SharedTile, load_blocks
 
@@ -71,11 +71,12 @@ class Mainloop:
 
     def __init__(self, config: Config, operands: Consumers, pingpong: PingPong, work: Work) -> None:
         self.config, self.operands, self.pingpong, self.work = config, operands, pingpong, work
-        (scale,) = ptx("and.b32 $0, $1, 0x7fffffff;", *work.uniform("scale"), returns=[Float32])
+        (scale,) = work.read("scale", kind=Float32)
         (self.masked_blocks,) = work.uniform("masked_blocks")
         self.clear_blocks = work.uniform("clear_blocks")[0] if config.window else None
         self.scores = _accumulator(config.block)
-        self.softmax = OnlineSoftmax(self.scores, scale, config.dtype)
+        row_max = shared_address(config.memory.row_max_offset) + warp_index() * (4 * WARP_ROWS)
+        self.softmax = OnlineSoftmax(self.scores, scale, config.dtype, row_max)
         self.probabilities = Registers(config.block * ELEMENT_BYTES[config.dtype] // 8, Int32, fill=None)
         self.out = _accumulator(config.value_size)
 
@@ -95,7 +96,7 @@ class Mainloop:
         self.out.assign(0.0)
         self._finish_scores(pending=0)
         self._mask(0, 0, config.block)
-        self._exponentiate(self.softmax.update_max(self.scores)[1])
+        self._exponentiate(self.softmax.start(self.scores))
         self.softmax.accept()
         for block in loop(1, blocks):
             key = keys.wait(uniform=True).tile(0)
@@ -146,16 +147,18 @@ class Mainloop:
         """Applies softcap and the mask to some columns of the scores."""
         config, scores = self.config, self.scores[:, start:stop]
         if config.softcap:
-            (tanh_scale,) = self.work.read("tanh_scale", kind=Float32)
-            scores.assign(scores.map(lambda x: tanh(x * tanh_scale)))
+            (prescale,) = self.work.read("prescale", kind=Float32)
+            scores.assign(scores.map(lambda x: tanh(x * prescale)))
 
         def span() -> Span:
             positions = scores.row_indices() + warp_index() * WARP_ROWS >> config.pack.bit_length() - 1
             return span_in_lane(self.work.mask(), positions, block * config.block - start)
 
         with when(block < self.masked_blocks):
-            with when(self.work.read("scale", kind=Float32)[0] < 0):  # Every block then counts as masked.
-                scores.assign(-scores)
+            if not config.softcap:
+                (prescale,) = self.work.read("prescale", kind=Float32)
+                with when(prescale != 1.0):  # Every block then counts as masked.
+                    scores *= prescale
             scores.assign(scores.map(lambda x, i, end: select(i < end, x, -math.inf), lane_columns(scores), span().end))
         if config.window:
             with when(Uint32(block - self.masked_blocks) >= Uint32(self.clear_blocks)):

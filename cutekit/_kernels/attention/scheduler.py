@@ -22,7 +22,8 @@ from cutekit.device.ptx import Registers, Value, divide, fabs, maximum, minimum,
 from cutekit.device.sync import pdl_wait
 from cutekit.device.tma import TmaTensor
 
-_TINY_SCALE = 1e-30  # stands in for 0, which would turn a masked score into NaN
+_TINY_SCALE = 1e-30  # A smaller one is applied before the mask, since 0 would turn a masked score into NaN.
+_LOG2_E = math.log2(math.e)
 
 
 class Schedule(NamedTuple):
@@ -164,22 +165,26 @@ class Scheduler:
         slots_before = select(is_packed, first_slot(index, keys.start, config.block), batch * s.kv_heads * s.key_slots)
         value_block = slots_before + kv_head * s.key_slots + divide(key, config.block)[0]
         pdl_wait()
-        scale, tanh_scale, out_scale = self._scales(batch, kv_head)
+        scale, prescale, out_scale = self._scales(batch, kv_head)
+        masked = masked if config.softcap else select(prescale != 1.0, blocks, masked)
         return Item(
-            blocks, select(scale < 0, blocks, masked), clear, scale, *mask, head, kv_head, query, query_end,
+            blocks, masked, clear, scale, *mask, head, kv_head, query, query_end,
             batch, keys.first + key, keys.end, value_block if config.pretranspose else 0,
-            out_scale, tanh_scale, slot, select(split == 0, splits, 0),
+            out_scale, prescale, slot, select(split == 0, splits, 0),
         )  # fmt: skip
 
     def _scales(self, batch: Value, kv_head: Value) -> tuple[Value, Value, Value]:
-        """An item's `scale`, `tanh_scale` and `out_scale`."""
+        """An item's `scale`, `prescale` and `out_scale`."""
         factors, strides, sources = [], self.schedule.descale_strides, self.sources
         for base, by_batch, by_head in zip(sources.descales, strides[::2], strides[1::2], strict=True):
             address = base + (Int64(batch) * by_batch + Int64(kv_head) * by_head) * 4
             factors += ptx("@$2 ld.global.f32 $0, [$1];", address, base != 0, updates=[Float32(1)])
         scale, out_scale = sources.scale * factors[0] * factors[1], sources.out_scale * factors[2]
-        scale, tanh_scale = (sources.softcap, scale / sources.softcap) if self.config.softcap else (scale, 0.0)
-        return select(fabs(scale) < _TINY_SCALE, _TINY_SCALE, scale * math.log2(math.e)), tanh_scale, out_scale
+        if self.config.softcap:
+            return sources.softcap * _LOG2_E, scale / sources.softcap, out_scale
+        is_tiny = fabs(scale) < _TINY_SCALE
+        prescale = select(is_tiny, scale, select(scale < 0, Float32(-1), 1.0))
+        return select(is_tiny, 1.0, fabs(scale)) * _LOG2_E, prescale, out_scale
 
 
 def _share(total: Value, part: Value, parts: Value) -> tuple[Value, Value]:

@@ -9,9 +9,22 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Float32
 
-from cutekit.device.ptx import Value, exp2, fabs, fma, fmax, log2, ptx, reciprocal, select, warp_reduce, when
-from cutekit.device.sync import WARP
-from cutekit.device.tiles import RegisterTile, where
+from cutekit.device.ptx import (
+    Value,
+    exp2,
+    fma,
+    fmax,
+    load_words,
+    log2,
+    ptx,
+    reciprocal,
+    select,
+    store_words,
+    warp_reduce,
+    when,
+)
+from cutekit.device.sync import WARP, sync_warp
+from cutekit.device.tiles import RegisterTile, maximum, where
 
 # Past this, the rounding of `scale * row max` would show, so the row max is subtracted before the scale is applied.
 _LARGE_LOGIT = 2.0**16
@@ -38,9 +51,8 @@ _RANGES = {
 
 
 class Sums(NamedTuple):
-    """Of a lane's probabilities in a block: the exponents' offsets, each row's sum, and the largest sum of a run."""
+    """Of a lane's probabilities in a block: each row's sum, and the largest sum of a run."""
 
-    offsets: RegisterTile
     rows: RegisterTile
     largest: Value
 
@@ -92,39 +104,57 @@ class OnlineSoftmax:
     Sums are each lane's own share, until `finish`.
     """
 
-    def __init__(self, scores: RegisterTile, scale: Value, dtype: str) -> None:
-        """`scale` is positive, and the probabilities will be rounded to `dtype`."""
-        self.scale, self._range, self._can_fall = scale, _RANGES[dtype], dtype == "float8_e4m3fn"
-        rows, self._block = scores.shape
-        self._row_max, self._row_sum, self._block_sum = (
-            scores.like(shape=(rows, 1), fill=x) for x in (-math.inf, 0, 0)
-        )
-        self._row_lanes = WARP * len(self._row_max.offsets) // rows
+    def __init__(self, scores: RegisterTile, scale: Value, dtype: str, row_max_address: Value) -> None:
+        """`scale` is positive, and the probabilities will be rounded to `dtype`.
 
-    def update_max(self, scores: RegisterTile, falls: Value = False) -> tuple[RegisterTile, RegisterTile]:
+        The row max is seldom needed, so it is not given registers but a word of shared memory for each row.
+        """
+        self.scale, self._range, self._can_fall = scale, _RANGES[dtype], dtype == "float8_e4m3fn"
+        (rows, self._block), self._address = scores.shape, row_max_address
+        self._offsets, self._row_sum, self._block_sum = (scores.like(shape=(rows, 1)) for _ in range(3))
+        self._row_lanes = WARP * len(self._row_sum.offsets) // rows
+
+    def start(self, scores: RegisterTile) -> RegisterTile:
+        """`update_max` for the first block, which returns only the offsets."""
+        return self._move_max(self._row_sum.like(fill=-math.inf), scores, False)[1]
+
+    def update_max(self, scores: RegisterTile, falls: Value) -> tuple[RegisterTile, RegisterTile]:
         """Fits each row max to a block. Returns the factors that rescale earlier results, and the new offsets.
 
         In a row of large logits, it also subtracts the row max from `scores`.
         """
-        new = self._falling_max(scores, falls) if self._can_fall else self._row_max.map(fmax, scores.max(axis=1))
-        (old_base, old_offset), (base, offset) = self._split(self._row_max), self._split(new)
+        old = self._row_max()
+        (old_base, old_offset), (base, offset) = self._split(old), self._move_max(old, scores, falls)
         # The bound matters only to a row that has had no key yet.
-        factors = (old_base - base).map(lambda x, y: _fmin(fma(x, self.scale, y), _MOST_FALL + 1), offset - old_offset)
-        factors = factors.exp2()
-        self._row_max.assign(new)
+        shifts = (old_base - base).map(lambda x, y: _fmin(fma(x, self.scale, y), _MOST_FALL + 1), offset - old_offset)
+        factors = shifts.exp2()
         self._row_sum *= factors
-        with when(_in_any_lane(*(base != 0.0).values)):
-            scores -= base
         return factors, offset
 
-    def _falling_max(self, scores: RegisterTile, falls: Value) -> RegisterTile:
-        lane_max = self._row_max.with_values(
-            [fmax(*(functools.reduce(fmax, x[i::2]) for i in (0, 1))) for x in own_rows(scores)]
-        )
+    def _move_max(self, old: RegisterTile, scores: RegisterTile, falls: Value) -> tuple[RegisterTile, RegisterTile]:
+        new = self._falling_max(old, scores, falls) if self._can_fall else old.map(fmax, scores.max(axis=1))
+        sync_warp()
+        for address, value in zip(self._addresses(), new.values, strict=True):
+            store_words("shared", address, [value], only_if=scores.origin()[1] == 0)
+        sync_warp()
+        (base, offset), plain = self._split(new), self._offset(new)
+        self._offsets.assign(where(plain.abs() > _LARGE_LOGIT, math.inf, plain))  # Infinity is never in range.
+        with when(_in_any_lane(*(base != 0.0).values)):
+            scores -= base
+        return base, offset
+
+    def _addresses(self) -> list[Value]:
+        return [self._address + 4 * row for row in self._row_sum.row_indices().values]
+
+    def _row_max(self) -> RegisterTile:
+        return self._row_sum.with_values([load_words("shared", address, 1)[0] for address in self._addresses()])
+
+    def _falling_max(self, old: RegisterTile, scores: RegisterTile, falls: Value) -> RegisterTile:
+        lane_max = old.with_values([fmax(*(functools.reduce(fmax, x[i::2]) for i in (0, 1))) for x in own_rows(scores)])
         best, step = self._across_lanes(fmax, lane_max), reciprocal(self.scale)
         is_small = (best * self.scale).abs() < _LARGE_LOGIT
         is_outlier = is_small & (best - self._across_lanes(_fmin, lane_max) > _OUTLIER * step)
-        floor = where(is_small & falls, self._row_max - _MOST_FALL * step, self._row_max)
+        floor = where(is_small & falls, old - _MOST_FALL * step, old)
         return floor.map(fmax, where(is_outlier, best - _OUTLIER_GAIN * step, best))
 
     def _across_lanes(self, combine: Callable[[Value, Value], Value], shares: RegisterTile) -> RegisterTile:
@@ -146,20 +176,19 @@ class OnlineSoftmax:
 
         Without the `offsets` of `update_max`, they hold only if `out_of_range` finds nothing.
         """
-        offsets, run = earlier.offsets if earlier else offsets or self._offset(self._row_max), self._range.run
+        offsets, run = offsets or self._offsets, self._range.run
         probabilities = scores.map(lambda x, offset: exp2(fma(x, self.scale, offset)), offsets)
         runs = [[_sum(row[i : i + run]) for i in range(0, len(row), run)] for row in own_rows(probabilities)]
-        rows, largest = offsets.with_values([_sum(row) for row in runs]), functools.reduce(fmax, sum(runs, []))
+        rows, largest = offsets.with_values([_sum(row) for row in runs]), functools.reduce(maximum, sum(runs, []))
         if earlier:
-            rows, largest = earlier.rows + rows, fmax(earlier.largest, largest)
+            rows, largest = earlier.rows + rows, maximum(earlier.largest, largest)
         self._block_sum.assign(rows)
-        return probabilities, Sums(offsets, rows, largest)
+        return probabilities, Sums(rows, largest)
 
     @contextlib.contextmanager
     def out_of_range(self, sums: Sums) -> Iterator[Value]:
         """Runs the block if any row max in the warp must move. It yields, for `update_max`, which ones may fall."""
-        is_large = functools.reduce(fmax, map(fabs, sums.offsets.values)) > _LARGE_LOGIT
-        rises, least = (sums.largest > self._range.limit) | is_large, _LEAST_MEAN * self._block
+        rises, least = ~(sums.largest <= self._range.limit), _LEAST_MEAN * self._block  # A NaN counts too.
         if not self._can_fall:
             with when(_in_any_lane(rises)):
                 yield False
@@ -176,10 +205,11 @@ class OnlineSoftmax:
 
     def finish(self) -> tuple[RegisterTile, list[RowTotal]]:
         """The factors that normalise the rows, and the total of each of this lane's."""
-        row_sum, (base, offset) = self._across_lanes(operator.add, self._row_sum), self._split(self._row_max)
-        best = (self._row_max - base).map(lambda x, y: fma(x, self.scale, y), offset)
+        row_sum, row_max = self._across_lanes(operator.add, self._row_sum), self._row_max()
+        base, offset = self._split(row_max)
+        best = (row_max - base).map(lambda x, y: fma(x, self.scale, y), offset)
         log_sum = where(row_sum == 0.0, -math.inf, row_sum.map(log2) - best)
-        totals = zip(self._row_max.values, log_sum.values, strict=True)
+        totals = zip(row_max.values, log_sum.values, strict=True)
         return row_sum.map(normalizer), [RowTotal(*total, self.scale) for total in totals]
 
 

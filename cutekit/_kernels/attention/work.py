@@ -46,8 +46,8 @@ class Work:
         return [cute.arch.make_warp_uniform(value) for value in self.read(*names)]
 
     def mask(self) -> Mask:
-        """The record holds its fields in a row, on a 16-byte boundary."""
-        return Mask(*load_words(self.space, self.address(self.record._fields.index("rows")), _VECTOR, Int32))
+        """The record has its fields under the same names."""
+        return Mask._make(self.read(*Mask._fields))
 
     def write(self, words: Sequence[Value]) -> None:
         """One lane sets the first fields."""

@@ -23,29 +23,30 @@ from cutekit.ops.attention import _views
 from cutekit.ops.attention._checks import MAX_COUNT, Problem, check
 from cutekit.runtime import Target
 
+# With 32 queries in a block, dQ needs fewer registers, and the rings more stages.
+_NARROW: dict[str, Any] = {"query_stages": 4, "grad_stages": 3, "registers": (216, 48, 32)}
 # The first that holds the heads is used. Softcap keeps one more tile in registers, so it takes fewer queries.
 TILES = (
     BackwardConfig("bfloat16", 64, 64, 128, key_stages=2),
     BackwardConfig("bfloat16", 128, 128, 64),
-    BackwardConfig("bfloat16", 192, 128, 32, query_stages=4, grad_stages=3),
-    BackwardConfig("bfloat16", 256, 256, 32, keys=64, query_stages=4, grad_stages=3),
+    BackwardConfig("bfloat16", 192, 128, 32, **_NARROW),
+    BackwardConfig("bfloat16", 256, 256, 32, keys=64, **_NARROW),
     BackwardConfig("bfloat16", 64, 64, 64, key_stages=2, query_stages=4, grad_stages=3, softcap=True),
-    BackwardConfig("bfloat16", 128, 128, 32, query_stages=4, grad_stages=3, softcap=True),
-    BackwardConfig("bfloat16", 256, 256, 32, keys=64, query_stages=4, grad_stages=3, softcap=True),
+    BackwardConfig("bfloat16", 128, 128, 32, **_NARROW, softcap=True),
+    BackwardConfig("bfloat16", 256, 256, 32, keys=64, **_NARROW, softcap=True),
 )
+_TAIL_RUN = 4  # tiles of one unit that stay together in the tail, and share their queries in L2
 _kernel = functools.cache(BackwardKernel)
 
 
 class BackwardOptions(NamedTuple):
-    """The arguments that are not tensors or scales. `config` and `parts` override the choice, for tests and tuning."""
+    """The arguments that are not tensors or scales. `parts` overrides the choice, for tests."""
 
     left: int = UNLIMITED
     right: int = UNLIMITED
     softcap: bool = False
     is_ordered: bool = False
-    config: BackwardConfig | None = None
     parts: int | None = None
-    order: tuple[int, int] | None = None
 
 
 def backward_config(dtype: torch.dtype, head_size: int, value_size: int, softcap: bool) -> BackwardConfig:
@@ -89,7 +90,7 @@ def _prepare(inputs: BackwardOperands, options: BackwardOptions, target: Target)
         and inputs.sinks is not None
     ):
         raise NotImplementedError("attention has no gradient through lse when k is empty. Give it one unused key.")
-    config = options.config or backward_config(p.dtype, p.head_size, p.value_size, options.softcap)
+    config = backward_config(p.dtype, p.head_size, p.value_size, options.softcap)
     is_empty = 0 in (inputs.q.numel(), inputs.k.numel(), p.batch)
     parts = 1 if is_empty else options.parts or _parts(p, config, options, target.sm_count)
     new = {"grad_q": _views.new(inputs.q.shape, p.dtype)}
@@ -137,9 +138,8 @@ def _schedule(
         )
     mean_tiles = math.ceil(p.keys / config.keys / (p.batch if p.packed_keys else 1))
     tail = math.ceil(2 * sm_count / mean_tiles) if _is_triangular(p, options) else 0
-    tail, section = options.order or (tail, 1)
     return BackwardSchedule(
-        tiles * units, units, min(tail, units), section, p.heads, p.kv_heads, parts, int(options.is_ordered),
+        tiles * units, units, min(tail, units), _TAIL_RUN, p.heads, p.kv_heads, parts, int(options.is_ordered),
         _views.lengths(inputs, p, options.left, options.right),
     )  # fmt: skip
 
@@ -147,7 +147,7 @@ def _schedule(
 def _launch(tensors: Any, p: Problem, kernel: BackwardKernel, schedule: BackwardSchedule, target: Target) -> Launch:
     config = kernel.config  # the copy that already holds its plans
     geometries = {name: _views.geometry_of(getattr(tensors, name), p.batch) for name in (*Mapped._fields, "out")}
-    queries, keys = p.packed_queries or tensors.seqused_q is not None, p.packed_keys or p.has_seqused_k
+    queries, keys = p.packed_queries or tensors.seqused_q is not None, p.clips_keys
     clips = Mapped(queries, keys, keys, queries, p.packed_keys, p.packed_keys, p.packed_queries)
     modes, addressings = zip(
         *(geometries[x].by_head(y) for x, y in zip(Mapped._fields, clips, strict=True)), strict=True

@@ -9,7 +9,6 @@ import torch
 from cutekit._kernels.attention.combine import COMBINING_WARPS, Partials
 from cutekit._kernels.attention.config import Config
 from cutekit._kernels.attention.kernel import AttentionKernel, AttentionParams
-from cutekit._kernels.attention.maps import Addressing
 from cutekit._kernels.attention.mask import UNLIMITED
 from cutekit._kernels.attention.operands import Operands
 from cutekit._kernels.attention.scheduler import Schedule
@@ -73,7 +72,7 @@ def _launch(tensors: Operands, problem: Problem, hints: Hints, choice: Choice, s
     kernel, p = _kernel(choice.config), problem
     config = kernel.config  # the copy that already holds its plans
     q, k, v, out = (_views.geometry_of(getattr(tensors, name), p.batch) for name in ("q", "k", "v", "out"))
-    clips_keys = bool(p.packed_keys or p.has_seqused_k or p.page_size)
+    clips_keys = p.clips_keys
     modes, addressings = zip(
         q.by_group(p.group, p.packed_queries), k.by_head(clips_keys), v.by_head(clips_keys),
         out.by_group(p.group, p.packed_queries), strict=True,
@@ -115,9 +114,7 @@ def _needs_counter(schedule: Schedule, problem: Problem, config: Config, sm_coun
     return items > (1 if schedule.lengths.on_gpu else 2) * sm_count
 
 
-def _schedule(
-    tensors: Any, problem: Problem, hints: Hints, choice: Choice, addressings: tuple[Addressing, ...]
-) -> Schedule:
+def _schedule(tensors: Any, problem: Problem, hints: Hints, choice: Choice, addressings: Any) -> Schedule:
     p, (config, target, least_blocks) = problem, choice
     chunks, rows = -(-p.group // config.pack), math.prod(p.lse_shape)
     units = chunks * p.kv_heads

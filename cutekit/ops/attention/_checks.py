@@ -40,6 +40,11 @@ class Problem(NamedTuple):
         return self.heads // self.kv_heads
 
     @property
+    def clips_keys(self) -> bool:
+        """Whether K and V have rows that are not in use, which TMA must not load."""
+        return bool(self.packed_keys or self.has_seqused_k or self.has_leftpad_k or self.page_size)
+
+    @property
     def out_shape(self) -> tuple[int, ...]:
         return (*(() if self.packed_queries else (self.batch,)), self.queries, self.heads, self.value_size)
 

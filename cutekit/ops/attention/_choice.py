@@ -30,7 +30,7 @@ _MAX_SPLITS = 64
 _TMA_ALIGNMENT = 128  # of a box in shared memory
 _NOMINAL_KEYS = 1024  # Kernels are chosen as if there were this many, or as many as queries if that is more.
 # With lengths on the GPU, a part is at most an SM's share of the work over this, by warpgroups in a tile.
-_PARTS_PER_SM = {1: 8, 2: 2}
+_PARTS_PER_SM = {1: 4, 2: 2}
 _LEAST_KEYS_IN_ONE_WAVE, _LEAST_KEYS = 256, 1024  # in a part
 
 
@@ -136,9 +136,10 @@ def choose(problem: Problem, hints: Hints, sm_count: int) -> Choice:
 
     nominal = max(queries, _NOMINAL_KEYS)
     most_queries = min(max(hints.longest_queries or queries, queries), p.queries) if p.packed_queries else queries
+    is_mixed = p.has_seqused_k and most_queries > 4 * queries
     may_pretranspose = not is_cache and p.packed_queries == p.packed_keys
     nominal_load = load._replace(keys=nominal, most_keys=nominal)
-    config, cost = _kernel(variant, nominal_load, most_queries, may_pretranspose, sm_count)
+    config, cost = _kernel(variant, nominal_load, most_queries, is_mixed, may_pretranspose, sm_count)
     if not config.can_split:
         return Choice(config)
     tiles, blocks = load.tiles(config), load.blocks(config, most_keys)
@@ -152,13 +153,13 @@ def choose(problem: Problem, hints: Hints, sm_count: int) -> Choice:
 
 @functools.lru_cache(maxsize=4096)
 def _kernel(
-    variant: Variant, load: _Load, most_queries: int, may_pretranspose: bool, sm_count: int
+    variant: Variant, load: _Load, most_queries: int, is_mixed: bool, may_pretranspose: bool, sm_count: int
 ) -> tuple[Config, Cost]:
     choices = [(config, cost) for config, cost in menu(variant) if may_pretranspose or not config.pretranspose]
     pack = max(config.pack for config, _ in choices)
     if most_queries * pack <= WGMMA_ROWS:  # Decoding has one kernel, whatever the batch.
         return next(x for x in choices if (x[0].warpgroups, x[0].pack) == (1, pack))
-    if most_queries > 4 * load.queries:  # Prefill is mixed with decoding, whose keys may need splitting.
+    if is_mixed:  # Prefill is mixed with decoding, whose keys may need splitting.
         return max((x for x in choices if x[0].can_split and x[0].pack == pack), key=lambda x: x[0].rows)
     times = [_best_splits(*choice, load, sm_count)[0] for choice in choices]
     near_best = [choice for choice, time in zip(choices, times, strict=True) if time <= 1.02 * min(times)]

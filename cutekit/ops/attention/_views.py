@@ -1,5 +1,6 @@
 """Turns torch's views into the kernels' descriptors and lengths, forward and backward."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,12 +9,15 @@ from torch import Tensor
 from cutekit._kernels.attention.maps import MAX_PITCH, Geometry, Modes
 from cutekit._kernels.attention.sequences import Lengths, LengthTensors
 from cutekit._kernels.attention.sinks import SINK_TYPES
+from cutekit.device.ptx import ELEMENT_BYTES
 from cutekit.device.tma import MapExtents
 from cutekit.ops._call_path import ALIGNMENT, NewTensor
 from cutekit.ops._tensors import dtype_name
 from cutekit.ops.attention._checks import PER_SEQUENCE, Problem
+from cutekit.ops.attention._choice import next_power
 from cutekit.ops.copy import copy
 from cutekit.runtime import DeviceError, Target
+from cutekit.tma import TmaError
 
 _VECTORS = ("cu_seqlens_q", "cu_seqlens_k", "sinks", "page_table")  # The kernels step through these by one element.
 
@@ -67,8 +71,25 @@ def geometry_of(x: Any, batch: int) -> Geometry:
 
 
 def extents(plan: Any, modes: Modes) -> MapExtents:
-    """Checks a tensor against a plan."""
-    return MapExtents.of(plan.check(*zip(*modes, strict=True)))
+    """Checks a tensor against a plan.
+
+    TMA's rules are alignments and upper limits. So what is checked is a larger tensor, rounded up to powers of two and
+    no better aligned, and a cache that grows seldom pays for a new check.
+    """
+    larger = tuple(
+        (next_power(n), step if step < ALIGNMENT else next_power(step) + step % ALIGNMENT) for n, step in modes
+    )
+    try:
+        order, element_bytes = _checked(plan, larger)
+    except TmaError:
+        order, element_bytes = _checked(plan, modes)
+    return MapExtents(tuple(modes[i][0] for i in order), tuple(modes[i][1] * element_bytes for i in order[1:]))
+
+
+@functools.lru_cache(maxsize=1024)
+def _checked(plan: Any, modes: Modes) -> tuple[tuple[int, ...], int]:
+    plan.check(*zip(*modes, strict=True))
+    return plan.dim_modes, ELEMENT_BYTES[plan.dtype]
 
 
 def new(shape: tuple[int, ...], dtype: torch.dtype) -> NewTensor:

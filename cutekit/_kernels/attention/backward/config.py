@@ -13,7 +13,6 @@ from cutekit.device.ptx import SharedMemory, Value
 from cutekit.device.tiles import SharedTile
 
 MATH_WARPS, DQ_WARPS = 8, 4
-DQ_BUFFER_BYTES = 4096
 
 
 class Item(NamedTuple):
@@ -58,7 +57,6 @@ class Memory(NamedTuple):
     grad_outs: Pipeline
     grad_scores: Pipeline
     staging: Staging
-    dq_offset: int
     bytes: int
 
 
@@ -78,8 +76,6 @@ class BackwardConfig:
     query_stages: int = 3
     grad_stages: int = 2
     registers: tuple[int, int, int] = (208, 64, 32)  # for the math, dQ and other warps
-    dq_buffers: int = 0
-    masks_ds: bool = False
     softcap: bool = False
 
     @property
@@ -119,6 +115,5 @@ class BackwardConfig:
         grad_scores = Pipeline.for_writers(memory, 2, [scores], writers, DQ_WARPS)
         queries = ring(self.block, self.head_size, self.query_stages, words=2 * self.block)
         work = allocate_queue(memory, Item, MATH_WARPS + DQ_WARPS + 1)
-        dq_offset = memory.allocate(self.dq_buffers * DQ_WARPS * DQ_BUFFER_BYTES)
         staging = allocate_staging(memory, self.dtype, 64, MATH_WARPS)
-        return Memory(work, keys, values, queries, grad_outs, grad_scores, staging, dq_offset, memory.bytes)
+        return Memory(work, keys, values, queries, grad_outs, grad_scores, staging, memory.bytes)

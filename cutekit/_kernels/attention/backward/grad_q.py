@@ -5,7 +5,7 @@ It is apart from the math warpgroups, so that those never wait for each other or
 
 from cutlass import Int32, Int64
 
-from cutekit._kernels.attention.backward.config import DQ_BUFFER_BYTES, DQ_WARPS, BackwardConfig, Item
+from cutekit._kernels.attention.backward.config import DQ_WARPS, BackwardConfig, Item
 from cutekit._kernels.attention.backward.mainloop import in_step
 from cutekit._kernels.attention.backward.records import VECTOR, Records
 from cutekit._kernels.attention.work import each_work
@@ -19,13 +19,10 @@ from cutekit.device.ptx import (
     operands,
     ptx,
     select,
-    shared_address,
-    store_words,
     when,
 )
-from cutekit.device.sync import WARP, elect_one, fence_proxy_async, lane_index, pdl_wait, sync_warp, warp_index
+from cutekit.device.sync import WARP, lane_index, pdl_wait, sync_warp, warp_index
 from cutekit.device.tiles import SharedTile
-from cutekit.device.tma import wait_for_stores
 
 _PIECE_COLUMNS = 64
 
@@ -59,10 +56,8 @@ def sum_grad_q(records: Records, all_heads: Value) -> None:
                 _wait_for_turn(records.flag(record, warp), turn)
             _add_product(config, key, grad_scores, records.sums(record, warp))
             with when(turn >= 0):
-                _pass_turn(config, records.flag(record, warp), turn + 1)
+                _pass_turn(records.flag(record, warp), turn + 1)
         keys.release()
-    if config.dq_buffers:
-        ptx("cp.async.bulk.wait_group 0;")
 
 
 def _add_product(config: BackwardConfig, key: SharedTile, grad_scores: Consumer, address: Value) -> None:
@@ -80,27 +75,10 @@ def _add_product(config: BackwardConfig, key: SharedTile, grad_scores: Consumer,
         wait_for_wgmma(sums)
         with when(index == pieces - 1):
             grad_scores.release()
-        _add(config, list(sums), address + Int64(index * (4 * WARP * len(sums))), index)
-
-
-def _add(config: BackwardConfig, values: list[Value], address: Value, piece: Value) -> None:
-    lane = 4 * VECTOR * lane_index()
-    if not config.dq_buffers:
+        first, values = address + Int64(4 * (index * WARP * len(sums) + VECTOR * lane_index())), list(sums)
         for i in range(0, len(values), VECTOR):
             text = f"red.relaxed.gpu.global.add.v4.f32 [$0], {operands(1, VECTOR)};"
-            ptx(text, address + Int64(lane) + 4 * WARP * i, *values[i : i + VECTOR])
-        return
-    index = (warp_index() & DQ_WARPS - 1) * config.dq_buffers + (piece & config.dq_buffers - 1)
-    buffer = shared_address(config.memory.dq_offset) + index * DQ_BUFFER_BYTES
-    wait_for_stores(config.dq_buffers - 1)
-    for i in range(0, len(values), VECTOR):
-        store_words("shared", buffer + lane + 4 * WARP * i, values[i : i + VECTOR])
-    fence_proxy_async()
-    sync_warp()
-    with elect_one():
-        text = f"cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [$0], [$1], {4 * WARP * len(values)};"
-        ptx(text, address, buffer)
-        ptx("cp.async.bulk.commit_group;")
+            ptx(text, first + 4 * WARP * i, *values[i : i + VECTOR])
 
 
 def _wait_for_turn(flag: Value, turn: Value) -> None:
@@ -109,8 +87,6 @@ def _wait_for_turn(flag: Value, turn: Value) -> None:
     ptx(f"{{ .reg .b32 seen; .reg .pred early; AGAIN: {poll} @early bra.uni AGAIN; }}", flag, turn)
 
 
-def _pass_turn(config: BackwardConfig, flag: Value, turn: Value) -> None:
-    if config.dq_buffers:
-        ptx("cp.async.bulk.wait_group 0;")
+def _pass_turn(flag: Value, turn: Value) -> None:
     sync_warp()
     ptx("@$2 st.release.gpu.global.b32 [$0], $1;", flag, turn, lane_index() == 0)

@@ -16,6 +16,7 @@ from cutekit._kernels.attention.backward.records import Block, Forward, Records,
 from cutekit._kernels.attention.backward.scheduler import BackwardSchedule, BackwardScheduler
 from cutekit._kernels.attention.config import WARP_ROWS
 from cutekit._kernels.attention.epilogue import store_strip
+from cutekit._kernels.attention.mainloop import PingPong
 from cutekit._kernels.attention.maps import Addressing
 from cutekit._kernels.attention.sequences import LengthTensors, Sequences
 from cutekit._kernels.attention.sinks import Sinks
@@ -201,12 +202,15 @@ class BackwardKernel:
         """The math warpgroups."""
         memory = self.config.memory
         rings = Rings._make([*(ring.consumer() for ring in memory[1:5]), memory.grad_scores.producer()])
+        pingpong = PingPong(2, warp_index() >> 2)
+        pingpong.start()
         pdl_wait()
         for work, steps in each_work(memory.work.consumer(), Item):
-            mainloop = BackwardMainloop(self.config, rings, work, scales)
+            mainloop = BackwardMainloop(self.config, rings, pingpong, work, scales)
             mainloop.run(steps)
             self.store(work, tensors.grad_v, at.grad_v, RegisterTile.of(mainloop.grad_v), scales.out)
             self.store(work, tensors.grad_k, at.grad_k, RegisterTile.of(mainloop.grad_k), scales.score)
+        pingpong.finish()
         wait_for_stores()
 
     def store(self, work: Work, tensor: TmaTensor, at: Addressing, sums: RegisterTile, scale: Value) -> None:

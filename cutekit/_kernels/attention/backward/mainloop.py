@@ -12,6 +12,7 @@ from cutlass import Int32, Uint32
 from cutekit._kernels.attention.backward.config import BackwardConfig
 from cutekit._kernels.attention.backward.records import VECTOR
 from cutekit._kernels.attention.config import WARP_ROWS
+from cutekit._kernels.attention.mainloop import PingPong
 from cutekit._kernels.attention.mask import lane_columns, span_in_lane
 from cutekit._kernels.attention.softmax import tanh
 from cutekit._kernels.attention.work import Work
@@ -62,7 +63,8 @@ class BackwardMainloop:
     under dV, and the next step's P under dK. P and dS take turns in `operand`, since there are no registers for both.
     """
 
-    def __init__(self, config: BackwardConfig, rings: Rings, work: Work, scales: Scales) -> None:
+    def __init__(self, config: BackwardConfig, rings: Rings, pingpong: PingPong, work: Work, scales: Scales) -> None:
+        self.pingpong = pingpong
         self.config, self.rings, self.work, self.scales = config, rings, work, scales
         self.group = warp_index() >> 2
         self.row = 0 if config.splits_columns else self.group * WGMMA_ROWS
@@ -79,21 +81,24 @@ class BackwardMainloop:
         """Leaves dK and dV, before their scales, in `grad_k` and `grad_v`."""
         rings = self.rings
         value, key = (ring.wait(uniform=True).tile(0) for ring in (rings.values, rings.keys))
-        stage = self._start_scores(key)
+        stage = rings.queries.wait(uniform=True)
+        self._start_scores(key, stage)
         wait_for_wgmma(self.scores.registers)
         self._softmax(0, stage)
         self.operand.assign(self.scores)
         for step in loop(1, steps):
-            self._differentiate(step - 1, value)
-            stage = self._start_scores(key)
-            self._start_grad_k()
-            self._pass_on()
+            self._differentiate(value)
+            stage = rings.queries.wait(uniform=True)
+            with self.pingpong.turn():
+                self._start_scores(key, stage)
+                self._pass_on()
+                self._start_grad_k()
             wait_for_wgmma(self.scores.registers, pending=1)
             self._softmax(step, stage)
             self._finish_grad_k()
             self.operand.assign(self.scores)
         rings.keys.release()
-        self._differentiate(steps - 1, value)
+        self._differentiate(value)
         rings.values.release()
         self._start_grad_k()
         self._pass_on()
@@ -102,10 +107,8 @@ class BackwardMainloop:
     def _queries(self) -> Stage:
         return Stage(self.rings.queries.pipeline, self.stage[0])
 
-    def _start_scores(self, key: SharedTile) -> Stage:
-        stage = self.rings.queries.wait(uniform=True)
+    def _start_scores(self, key: SharedTile, stage: Stage) -> None:
         wgmma(self.scores.registers, in_step(key, stage.tile(0)), stage.tile(0), self.row, self.accumulate)
-        return stage
 
     def _start_grad_k(self) -> None:
         wgmma(self.grad_k, self.operand.registers, self._own_columns(self._queries().tile(0)))
@@ -150,21 +153,19 @@ class BackwardMainloop:
             scores.map(lambda p, x, b, w: select(Uint32(x - b) < Uint32(w), p, 0.0), lane_columns(scores), begin, width)
         )
 
-    def _differentiate(self, step: Value, value: SharedTile) -> None:
+    def _differentiate(self, value: SharedTile) -> None:
         """The first phase: dP and dV, and from dP, dS."""
         scores, grad_outs = self.scores, self.rings.grad_outs
         grad_out = grad_outs.wait(uniform=True).tile(0)
-        wgmma(scores.registers, in_step(value, grad_out), grad_out, self.row, self.accumulate)
-        wgmma(self.grad_v, self.operand.registers, self._own_columns(grad_out))
+        with self.pingpong.turn():
+            wgmma(scores.registers, in_step(value, grad_out), grad_out, self.row, self.accumulate)
+            wgmma(self.grad_v, self.operand.registers, self._own_columns(grad_out))
         wait_for_wgmma(scores.registers, pending=1)
         for columns, deltas in self._chunks(self.config.block):
             grads = scores[columns].map(lambda grad, delta: fma(grad, self.scales.out, delta), deltas)
             scores[columns] = grads * self.operand[columns]
         if self.slopes is not None:
             scores *= self.slopes
-        if self.config.masks_ds:
-            with when(Uint32(step - self.masked_steps) >= Uint32(self.clear_steps)):
-                self._mask(step)
         wait_for_wgmma(self.grad_v)
         grad_outs.release()
         self.operand.assign(scores)

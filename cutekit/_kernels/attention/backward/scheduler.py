@@ -18,13 +18,14 @@ class BackwardSchedule(NamedTuple):
     """A call's geometry. A unit is what has one tile for each run of keys: (part of a GQA group, KV head, batch).
 
     It has no batch if keys are packed. Tiles that run together should share queries, for L2's sake, so a unit's tiles
-    go one after another. Only the last `tail_units` go longest first, so that the SMs finish together.
+    go one after another. Only the last `tail_units` go longest first, in runs of `tail_run` tiles, so that the SMs
+    finish together.
     """
 
     items: Value
     units: Value
     tail_units: Value
-    section_units: Value
+    tail_run: Value
     heads: Value
     kv_heads: Value
     parts: Value
@@ -66,9 +67,8 @@ class BackwardScheduler:
     def _tile_and_unit(self, item: Value, tiles: Value, tail: Value) -> tuple[Value, Value]:
         before = self.schedule.units - tail
         in_tail = item >= before * tiles
-        first = select(in_tail, before, 0)
-        width = select(in_tail, tail, self.schedule.section_units)
-        tile, unit = in_sections(item - first * tiles, tiles, select(in_tail, tail, before), width)
+        first, run = select(in_tail, before, 0), select(in_tail, minimum(self.schedule.tail_run, tiles), tiles)
+        unit, tile = in_sections(item - first * tiles, select(in_tail, tail, before), tiles, run)
         return tile, first + unit
 
     def _describe(self, index: Value, tile: Value, unit: Value) -> Item:
