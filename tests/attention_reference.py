@@ -94,7 +94,7 @@ def assert_right(results, q, k, v, **options):
         (out, lse), (expected, expected_lse) = results, reference(q, k, v, **options)
         tolerance, sizes = TOLERANCES[q.dtype], expected.norm(dim=-1)
         assert (out.shape, out.dtype) == (expected.shape, torch.bfloat16 if q.dtype == FP8 else q.dtype)
-        assert error(out, expected) <= tolerance
+        assert error(out, expected) <= tolerance, error(out, expected)
         if v.shape[-1] < 64:  # A short row may be small by chance.
             sizes = torch.maximum(sizes, sizes.mean() * (sizes > 0))
         assert ((out.double() - expected).norm(dim=-1) <= 3 * tolerance * sizes).all()
@@ -123,7 +123,7 @@ def assert_gradients(q, k, v, through_lse=False, **options):
     for name, grad, wanted in zip(given, grads, expected, strict=True):
         assert (grad.shape, grad.dtype) == (given[name].shape, given[name].dtype)
         wrong = grad.double() - wanted
-        assert wrong.norm() <= tolerance * max(wanted.norm(), floors[name]), name
+        assert wrong.norm() <= tolerance * max(wanted.norm(), floors[name]), (name, error(grad, wanted))
         if name != "sinks" and wanted.any():
             sizes = wanted.norm(dim=-1)
             assert (wrong.norm(dim=-1) <= 6 * tolerance * sizes.clamp(min=max(sizes.max(), floors[name]) / 4)).all(), (

@@ -85,6 +85,19 @@ def test_the_released_operator_has_gradients_without_return_lse(device):
     assert all(map(torch.equal, *pairs))
 
 
+def test_torch_compile_follows_packed_sequences_of_any_length(device):
+    def loss(q, k, v, sinks, lengths):
+        offsets = {"cu_seqlens_q": lengths, "cu_seqlens_k": lengths}
+        out, lse = cutekit.attention(q, k, v, causal=True, sinks=sinks, return_lse=True, deterministic=True, **offsets)
+        return out.float().sum() + lse.sum()
+
+    compiled = torch.compile(loss, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager")
+    for total in (20, 30):
+        leaves = [*random_qkv(device, BF16, None, total, total, 1, 1, 128), torch.ones(1, device=device)]
+        arguments = *(x.requires_grad_() for x in leaves), starts([9, total - 9], device)
+        assert all(map(torch.equal, *(torch.autograd.grad(f(*arguments), leaves) for f in (compiled, loss))))
+
+
 @pytest.mark.parametrize("sizes", [(0, 5, 5), (2, 0, 5), (2, 5, 0)], ids=str)
 def test_empty_tensors(device, sizes):
     tensors = [x.requires_grad_() for x in random_qkv(device, BF16, *sizes, 4, 2, 64)]

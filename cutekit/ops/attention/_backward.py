@@ -70,26 +70,19 @@ def _check(inputs: BackwardOperands) -> Problem:
     problem = check(Operands._make(getattr(inputs, name, None) for name in Operands._fields))
     if problem.cache_dtype not in HALF_TYPES:
         raise NotImplementedError(NO_FP8_GRADIENT)
-    outputs = {"grad_out": (problem.out_shape, problem.dtype)}
-    for name, (shape, dtype) in (
-        outputs | dict.fromkeys(("lse", "grad_lse"), (problem.lse_shape, torch.float32))
-    ).items():
+    rows = problem.lse_shape, torch.float32
+    expected = {"grad_out": (problem.out_shape, problem.dtype), "lse": rows, "grad_lse": rows}
+    for name, (shape, dtype) in expected.items():
         if (x := getattr(inputs, name)) is not None and (x.shape, x.dtype) != (shape, dtype):
             raise ValueError(f"{name} is {dtype_name(x.dtype)} {tuple(x.shape)}. Pass {dtype_name(dtype)} {shape}.")
+    if inputs.grad_lse is not None and inputs.sinks is not None and inputs.q.numel() and not inputs.k.numel():
+        raise NotImplementedError("attention has no gradient through lse when k is empty. Give it one unused key.")
     return problem
 
 
 def _prepare(inputs: BackwardOperands, options: BackwardOptions, target: Target) -> Call:
     p = _check(inputs)
     _views.check_target(target)
-    if (
-        inputs.q.numel()
-        and not inputs.k.numel()
-        and p.batch
-        and inputs.grad_lse is not None
-        and inputs.sinks is not None
-    ):
-        raise NotImplementedError("attention has no gradient through lse when k is empty. Give it one unused key.")
     config = backward_config(p.dtype, p.head_size, p.value_size, options.softcap)
     is_empty = 0 in (inputs.q.numel(), inputs.k.numel(), p.batch)
     parts = 1 if is_empty else options.parts or _parts(p, config, options, target.sm_count)
@@ -102,18 +95,12 @@ def _prepare(inputs: BackwardOperands, options: BackwardOptions, target: Target)
         return Call(new=new, fills=dict.fromkeys(new, 0))
     if names := _views.to_repack(inputs, ("q", "k", "v", "out", "grad_out")):
         return Call(substitute=functools.partial(_views.repacked, names=names))
-    if names := [
-        name for name in ("lse", "grad_lse") if (x := getattr(inputs, name)) is not None and not x.is_contiguous()
-    ]:
-        return Call(substitute=lambda x: x._replace(**{name: getattr(x, name).contiguous() for name in names}))
-    launch = _launch(
-        inputs._replace(**new),
-        p,
-        _kernel(config),
-        _schedule(inputs, p, config, options, parts, target.sm_count),
-        target,
-    )
-    return Call([launch], new, fills={"grad_k": 0, "grad_v": 0} if p.has_leftpad_k else {})  # No tile has the padding.
+    rows = [name for name in ("lse", "grad_lse") if getattr(inputs, name) is not None]
+    if not all(getattr(inputs, name).is_contiguous() for name in rows):
+        return Call(substitute=lambda x: x._replace(**{name: getattr(x, name).contiguous() for name in rows}))
+    schedule = _schedule(inputs, p, config, options, parts, target.sm_count)
+    fills = {"grad_k": 0, "grad_v": 0} if p.has_leftpad_k else {}  # No tile covers the left padding.
+    return Call([_launch(inputs._replace(**new), p, _kernel(config), schedule, target)], new, fills=fills)
 
 
 def _is_triangular(problem: Problem, options: BackwardOptions) -> bool:

@@ -144,9 +144,8 @@ def choose(problem: Problem, hints: Hints, sm_count: int) -> Choice:
         return Choice(config)
     tiles, blocks = load.tiles(config), load.blocks(config, most_keys)
     if p.has_seqused_k or p.packed_keys and most_keys >= 2 * queries:
-        return _split_on_gpu(
-            config, tiles + p.packed_queries * (most_queries > queries) * tiles, blocks, load, sm_count
-        )
+        spare = tiles if most_queries > queries else 0  # Uneven sequences leave more tiles partly empty.
+        return _split_on_gpu(config, tiles + spare, blocks, load, sm_count)
     least = -(-blocks // _best_splits(config, cost, load, sm_count)[1])
     return Choice(config, tiles * blocks // least + 1, least) if least < blocks else Choice(config)
 
