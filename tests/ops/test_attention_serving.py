@@ -12,6 +12,10 @@ pytestmark = pytest.mark.only("sm90")
 BF16 = torch.bfloat16
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def check(q, k, v, **options):
     results = cutekit.attention(q, k, v, return_lse=True, **options)
     assert_right(results, q, k, v, **options)
@@ -50,7 +54,7 @@ def test_lengths_outside_the_cache_are_clamped(device):
     assert_right(results, q, k, v, seqused_k=ints([40, 0, 0], device))
 
 
-@pytest.mark.parametrize("page_size", [16, 48, 256, 1])
+@pytest.mark.parametrize("page_size", [16, 48, slow(256), slow(1)])
 def test_shuffled_pages(device, page_size):
     lengths = [150, 0, 17] if page_size == 1 else [530, 0, 17]
     q, k, v = random_qkv(device, BF16, 3, 2, lengths[0], 2, 2, 64)
@@ -70,16 +74,16 @@ def test_a_bad_page_reads_as_zeros(device):
 
 def test_prefill_and_decoding_in_one_batch(device):
     lengths = [100, 1200, 33, 0]
-    q, (_, k, v) = random_qkv(device, BF16, None, 80, 1, 2, 1, 64)[0], random_qkv(device, BF16, 4, 1, 1200, 2, 1, 64)
+    q, (_, k, v) = random_qkv(device, BF16, None, 80, 1, 1, 1, 64)[0], random_qkv(device, BF16, 4, 1, 1200, 1, 1, 64)
     options = {"causal": True, "cu_seqlens_q": starts([75, 1, 1, 1], device), "seqused_k": ints(lengths, device)}
     check(q, k, v, max_seqlen_q=75, **options)
-    k, v, table = paged(k, v, 32, lengths)
+    k, v, table = paged(k, v, 16, lengths)
     check(q, k, v, page_table=table, **options)
 
 
-@pytest.mark.parametrize(("dtype", "size"), [(BF16, 128), (torch.float16, 40)], ids=str)
+@pytest.mark.parametrize(("dtype", "size"), [(BF16, 128), slow(torch.float16, 40)], ids=str)
 def test_an_fp8_cache_under_16_bit_queries(device, dtype, size):
-    q, k, v = random_qkv(device, dtype, 2, 1, 300, 2, 1, size)
+    q, k, v = random_qkv(device, dtype, 2, 1, 300, 1, 1, size)
     k, v, table = paged(k.to(FP8), v.to(FP8), 16, [300, 21])
     descale = torch.tensor([[0.5], [2.0]], device=device)
     check(q, k, v, page_table=table, seqused_k=ints([300, 21], device), k_descale=descale, v_descale=0.25)
@@ -92,8 +96,8 @@ def test_fp8_without_fast_accum_is_right_beside_a_large_shared_channel(device):
     assert error(cutekit.attention(*qkv, fast_accum=False), reference(*qkv)[0]) < 5e-3
 
 
-@pytest.mark.parametrize("lengths", [(70, 400), (200, 130)], ids=str)
-@pytest.mark.parametrize("window", [(0, 0), (200, None), (130, 7), (-1, 20), (2**40, 2**40)], ids=str)
+@pytest.mark.parametrize("lengths", [(70, 400), slow((200, 130))], ids=str)
+@pytest.mark.parametrize("window", [(0, 0), slow((200, None)), (130, 7), (-1, 20), slow((2**40, 2**40))], ids=str)
 def test_windows(device, window, lengths):
     check(*random_qkv(device, BF16, 1, *lengths, 1, 1, 64), window_size=window)
 
@@ -118,7 +122,8 @@ def test_sinks(device, dtype):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "size", "value_size"), [(BF16, 8, 8), (BF16, 80, 72), (BF16, 192, 128), (BF16, 64, 136), (FP8, 72, 72)]
+    ("dtype", "size", "value_size"),
+    [(BF16, 8, 8), (BF16, 80, 72), slow(BF16, 192, 128), (BF16, 64, 136), (FP8, 72, 72)],
 )
 def test_head_sizes(device, dtype, size, value_size):
     check(*random_qkv(device, dtype, 1, 2, 900, 1, 1, size, value_size), causal=True)
@@ -138,7 +143,7 @@ def test_out_is_written_in_its_own_strides_and_nothing_else_is(device, keys):
         cutekit.attention(q, k, k, out=q)
 
 
-@pytest.mark.parametrize(("dtype", "entry"), [(torch.float16, 12000.0), (BF16, 25000.0), (FP8, 448.0)], ids=str)
+@pytest.mark.parametrize(("dtype", "entry"), [slow(torch.float16, 12000.0), (BF16, 25000.0), (FP8, 448.0)], ids=str)
 def test_large_logits(device, dtype, entry):
     q, k = (torch.full((1, n, 1, 64), entry, device=device).to(dtype) for n in (1, 3))
     v = torch.tensor([1.0, 2.0, 6.0], device=device).view(1, 3, 1, 1).repeat(1, 1, 1, 64).to(dtype)
