@@ -43,7 +43,7 @@ class Item(NamedTuple):
 
     grad_end: Value  # of the rows of dK and dV that the sequence owns
     grad_head: Value
-    turn: Value  # The tile's index if dQ is summed in order, and otherwise -1.
+    ticket: Value  # The tile's index if dQ is summed in order, and otherwise -1.
     free_steps: Value  # the first steps, whose blocks no earlier tile adds to
 
 

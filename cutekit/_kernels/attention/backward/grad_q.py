@@ -1,6 +1,6 @@
 """The warpgroup that multiplies K by dS, and adds the product to dQ in the workspace.
 
-It is apart from the math warpgroups, so that those never wait for each other or for global memory.
+It is apart from the math warpgroups, so that those never wait for global memory.
 """
 
 from cutlass import Int32, Int64
@@ -47,16 +47,16 @@ def sum_grad_q(records: Records, all_heads: Value) -> None:
     keys, grad_scores = memory.keys.consumer(), memory.grad_scores.consumer()
     pdl_wait()
     for work, steps in each_work(memory.work.consumer(), Item):
-        heads, first_record, turn = work.uniform("heads", "record", "turn")
+        heads, first_record, ticket = work.uniform("heads", "record", "ticket")
         key, cursor = keys.wait(uniform=True).tile(0), Cursor(heads)
         for step in loop(0, steps):
             head, block = cursor.next()
             record = first_record + head - block * all_heads
-            with when(turn >= 0), when(step >= work.uniform("free_steps")[0]):
-                _wait_for_turn(records.flag(record, warp), turn)
+            with when(ticket >= 0), when(step >= work.uniform("free_steps")[0]):
+                _wait_for_ticket(records.flag(record, warp), ticket)
             _add_product(config, key, grad_scores, records.sums(record, warp))
-            with when(turn >= 0):
-                _pass_turn(records.flag(record, warp), turn + 1)
+            with when(ticket >= 0):
+                _pass_ticket(records.flag(record, warp), ticket + 1)
         keys.release()
 
 
@@ -81,12 +81,12 @@ def _add_product(config: BackwardConfig, key: SharedTile, grad_scores: Consumer,
             ptx(text, first + 4 * WARP * i, *values[i : i + VECTOR])
 
 
-def _wait_for_turn(flag: Value, turn: Value) -> None:
+def _wait_for_ticket(flag: Value, ticket: Value) -> None:
     """The tile before this one was claimed earlier, so it is running or done, and this cannot wait for ever."""
     poll = "ld.acquire.gpu.global.b32 seen, [$0]; setp.lt.s32 early, seen, $1; vote.sync.any.pred early, early, -1;"
-    ptx(f"{{ .reg .b32 seen; .reg .pred early; AGAIN: {poll} @early bra.uni AGAIN; }}", flag, turn)
+    ptx(f"{{ .reg .b32 seen; .reg .pred early; AGAIN: {poll} @early bra.uni AGAIN; }}", flag, ticket)
 
 
-def _pass_turn(flag: Value, turn: Value) -> None:
+def _pass_ticket(flag: Value, ticket: Value) -> None:
     sync_warp()
-    ptx("@$2 st.release.gpu.global.b32 [$0], $1;", flag, turn, lane_index() == 0)
+    ptx("@$2 st.release.gpu.global.b32 [$0], $1;", flag, ticket, lane_index() == 0)
