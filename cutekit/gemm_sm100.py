@@ -252,7 +252,7 @@ class _BlackwellGemm(GemmKernel):
         if self.scales and self.memory.scales:
             with when(warp == self.roles.scales):
                 producer = self.memory.scales.producer()
-                self.scales.load(tiles, producer, args, self.scale_sources(tensors, args))
+                self.scales.load(tiles, producer, args, self.scale_sources(tiles, tensors, args))
                 producer.finish()
         if self.gather_warps:
             with when((warp >= self.roles.gather) & (warp < self.roles.gather + self.gather_warps)):
@@ -316,7 +316,7 @@ class _BlackwellGemm(GemmKernel):
             if scales and self.scales:
                 stage = scales.wait()
                 down, across = self.fragment.lane_origin(lane_index())
-                origins = [(row + down, first + across) for row in rows]
+                origins = [(row + down + self.scales.shift(work.tile), first + across) for row in rows]
                 factors = [list(self.scales.read(stage, self.fragment, origin, len(totals[0]))) for origin in origins]
                 scales.release()
             sums = self._accumulator(tmem, accumulators.wait())

@@ -41,7 +41,6 @@ class Config(GemmConfig):
 
     warpgroups: int = 2
     pingpong: bool = False
-    variant: int = 0
 
     def _kernel(self, spec: GemmSpec) -> GemmKernel:
         return _FusedHopperGemm(spec, self) if isinstance(spec, FusedSpec) else _HopperGemm(spec, self)
@@ -229,7 +228,7 @@ class _HopperGemm(GemmKernel):
         """The warps after the load warp: one for any block scales, and then any that gather."""
         if self.scales:
             with when(helper == 0):
-                self.scales.load(tiles, self.memory.operands.producer(), args, self.scale_sources(tensors, args))
+                self.scales.load(tiles, self.memory.operands.producer(), args, self.scale_sources(tiles, tensors, args))
         if self.gather_warps:
             own = helper - bool(self.scales)
             with when((own >= 0) & (own < self.gather_warps)):
@@ -255,8 +254,7 @@ class _HopperGemm(GemmKernel):
         deferred = DeferredStore(writer, rows, width, self.deferred_registers) if self.deferred_registers else None
         mainloop = Mainloop(
             consumer, first_row, rows[0], block_step * WGMMA_ROWS, self.config.pingpong, self.promoted_columns,
-            self.scales, self.gather_warps > 0, deferred, self.scales is not None and not self.can_split,
-            self.config.variant,
+            self.scales, is_gathered=self.gather_warps > 0, deferred=deferred, can_split=self.can_split,
         )  # fmt: skip
         pdl_wait()
 

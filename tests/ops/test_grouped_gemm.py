@@ -105,6 +105,14 @@ def test_the_whole_epilogue_with_either_major_and_odd_extents(device):
     check_grouped(a, b, ends_of(SIZES, device), **terms, activation="gelu", config=config)
 
 
+def test_block_scales_of_groups_that_start_anywhere(device):
+    """They come in one copy from the 16-byte boundary before each tile, except at the end of the tensor."""
+    a, b = normal(300, 256, device=device, dtype=E4M3), experts(device, n=256, k=256, dtype=E4M3)
+    both = {"scale_a": scales(2, 300, device=device).T, "scale_b": scales(6, 2, 2, device=device)}
+    both["scale_a"][283:] = math.nan
+    check_grouped(a, b, ends_of(SIZES, device), **both, config=config_for(device, WIDE))
+
+
 def test_an_expert_layer_in_fp8_blocks(device):
     """Its rows are gathered with their scales, gated and weighted."""
     a, index = normal(90, 256, device=device, dtype=E4M3), torch.randint(90, (300,), device=device)
@@ -120,7 +128,7 @@ def test_an_expert_layer_in_fp8_blocks(device):
         scale_b=scales(6, 2, 2, device=device),
         alpha=0.1,
         activation="swiglu",
-        config=config_for(device, gemm_sm90.Config((256, 128))),
+        config=config_for(device, gemm_sm90.Config((128, 256))),
     )
 
 
@@ -203,8 +211,9 @@ def test_bad_arguments_are_refused(device, change, message):
 
 
 @pytest.mark.only("sm90")
-def test_the_listed_kernels_serve_every_number_of_rows(device):
-    from cutekit.ops.gemm.fused import possible_kernels, preview
+def test_one_menu_serves_every_number_of_rows(device):
+    from cutekit.ops.gemm.fused import _menu, preview
+    from cutekit.ops.gemm.heuristics import kernel_for
 
     target, b = cutekit.runtime.target_for(device), torch.empty(64, 1536, 2048, dtype=torch.bfloat16, device="meta").mT
 
@@ -217,6 +226,7 @@ def test_the_listed_kernels_serve_every_number_of_rows(device):
             **routing,
         }
 
-    listed = possible_kernels(target, **arguments(512), activation="swiglu")
+    problem = preview(target, **arguments(512), activation="swiglu")[0].problem
+    listed = [kernel_for(problem, config) for config in _menu.menu(problem, target)]
     used = {preview(target, **arguments(8**n), activation="swiglu")[0].launch.kernel for n in range(7)}
     assert len(used) > 1 and used <= set(listed) and len(listed) <= 6

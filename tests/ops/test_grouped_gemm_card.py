@@ -26,12 +26,13 @@ def sizes_of(rng):
 
 def arguments(kind, rng):
     sizes, is_fp8 = sizes_of(rng), kind.startswith("fp8")
-    groups, rows, dtype = len(sizes), sum(sizes) + rng.choice([1, 37]), E4M3 if is_fp8 else torch.bfloat16
+    groups, rows, dtype = len(sizes), sum(sizes) // 4 * 4 + rng.choice([4, 37]), E4M3 if is_fp8 else torch.bfloat16
     n, k = (
         (rng.choice([256, 768, 1280]), rng.choice([128, 400, 1024]))
         if is_fp8
         else (8 * rng.randint(5, 99) * 2, 8 * rng.randint(3, 99))
     )
+    n = min(n, 256) if groups > 100 else n  # The reference holds all weights in float64.
     offsets = ends_of(sizes, "cuda")
     if rng.random() < 0.2:
         offsets[rng.randrange(groups)] = rng.choice([-7, 0, 2**31 - 1])

@@ -262,7 +262,7 @@ class GemmKernel:
         if not (a and b):
             return None
         sides = Side.of(a, rows, rows), *[Side.of(b, self.out_columns, own // self.halves)] * self.halves
-        return BlockScales(sides, own // self.halves, self.ragged is None, getattr(self.config, "variant", 0))
+        return BlockScales(sides, own // self.halves)
 
     @property
     def scale_words(self) -> int:
@@ -331,7 +331,7 @@ class GemmKernel:
         """An epilogue warp's writer, and the `FirstPass` that its sums go through before that, if any."""
         return TileWriter.open(Output(self.spec.epilogue, args), self.fragment, staging, tensors.out, warp), None
 
-    def scale_sources(self, tensors: Tensors, args: EpilogueArguments) -> ScaleSources:
+    def scale_sources(self, tiles: Any, tensors: Tensors, args: EpilogueArguments) -> ScaleSources:
         """Where the block scales are."""
         return ScaleSources((args.terms.scale_a, args.terms.scale_b))  # type: ignore[arg-type]
 

@@ -5,7 +5,7 @@ The warp roles stay the same. This supplies another scheduler, loads in pieces, 
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
@@ -17,11 +17,11 @@ from cutekit._kernels.gemm.fusion import FirstPass, Fusion, FusionArguments
 from cutekit._kernels.gemm.gather import GATHER_WARPS, Gather, GatherArguments, GatheredOutput
 from cutekit._kernels.gemm.groups import RING_BYTES, Groups, GroupSchedule, Ragged
 from cutekit._kernels.gemm.operands import FusedOperands
-from cutekit._kernels.gemm.scales import SCALE_BLOCK, ScaleSources
+from cutekit._kernels.gemm.scales import SCALE_BLOCK, BlockScales, ScaleSources
 from cutekit._kernels.gemm.windows import WindowedTensor, windowed
 from cutekit.device.epilogue import EpilogueArguments, Matrix, Output, Staging, Strides, Terms, TileWriter
 from cutekit.device.mma import WGMMA_ROWS
-from cutekit.device.pipeline import Load, Producer
+from cutekit.device.pipeline import BULK_WORDS, Load, Producer
 from cutekit.device.ptx import ELEMENT_BYTES, SharedMemory, Value, loop, maximum, minimum, store_words, when
 from cutekit.device.scheduler import TileOrigin, Work
 from cutekit.device.sync import pdl_launch_dependents, pdl_wait
@@ -114,6 +114,16 @@ class FusedGemm(GemmKernel):
     def tile_k(self) -> int:
         """Promoted sums are 128 deep in any type."""
         return self.config.tile_k or (SCALE_BLOCK if self.spec.promote else super().tile_k)
+
+    @property
+    def scales(self) -> BlockScales | None:
+        """Gathered scales, and those that only some groups along K may read, are loaded one by one."""
+        scales = super().scales
+        if scales is None or self.ragged is None:
+            return scales
+        if self.spec.gather or self.ragged == "k":
+            return replace(scales, in_bulk=False)
+        return replace(scales, sides=(scales.sides[0]._replace(slack=BULK_WORDS), *scales.sides[1:]))
 
     @property
     def windows(self) -> tuple[bool, bool, bool]:
@@ -230,10 +240,11 @@ class FusedGemm(GemmKernel):
         first_pass = FirstPass(self.spec.fusion, tensors.fusion, writer)
         return first_pass.second_pass, first_pass
 
-    def scale_sources(self, tensors: Any, args: EpilogueArguments) -> ScaleSources:
+    def scale_sources(self, tiles: Any, tensors: Any, args: EpilogueArguments) -> ScaleSources:
         matrices: Any = (args.terms.scale_a, args.terms.scale_b, tensors.fusion.up_terms.scale_b)[: 1 + self.halves]
         gathered = functools.partial(self.spec.gather.source, tensors.gather) if self.spec.gather else None
-        return ScaleSources(matrices, gathered, (lambda work: work.start < work.end) if self.ragged == "k" else None)
+        has_scales = (lambda work: work.start < work.end) if self.ragged == "k" else None
+        return ScaleSources(matrices, gathered, has_scales, tiles.schedule.limit if self.ragged else None)
 
     def gather_rows(self, tiles: Any, producer: Producer, tensors: Any, warp: Value) -> None:
         assert self.spec.gather is not None

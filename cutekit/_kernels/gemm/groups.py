@@ -183,7 +183,8 @@ class GroupScheduler(GroupFollower):
         claims = (self.counter != 0) & (lane_index() == 0) & (self.groups.cluster.rank() == 0)
         claim_at = maximum(work.steps - _CLAIM_STEPS, 0)
         for index in loop(0, work.steps):
-            text = "@$2 atom.relaxed.gpu.global.add.u32 $0, [$1], 1;"
+            # ptxas would share an `add` among the lanes with a shuffle, which waits for the result at once.
+            text = "@$2 atom.relaxed.gpu.global.inc.u32 $0, [$1], 0x7fffffff;"
             (self._claim[0],) = ptx(text, self.counter, claims & (index == claim_at), updates=[self._claim[0]])
             if self.groups.ragged == "m":
                 yield index * depth, place.batch
@@ -208,7 +209,8 @@ class GroupScheduler(GroupFollower):
         wait_for_phase(full, phase)
         claim = cute.arch.make_warp_uniform(load_words("shared", word, 1, Int32)[0])
         sync_warp()
-        ptx("@$1 mbarrier.arrive.shared::cluster.b64 _, [$0];", map_to_cta(empty, 0), lane == 0)
+        # An arrival does not wait for earlier loads, so this one is made to depend on the value, which is never -1.
+        ptx("@$1 mbarrier.arrive.shared::cluster.b64 _, [$0];", map_to_cta(empty, 0), (lane == 0) & (claim != -1))
         self._claim[1] = phase ^ 1
         return claim
 

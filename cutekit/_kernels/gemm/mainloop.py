@@ -11,7 +11,7 @@ from cutekit._kernels.gemm.scales import BlockScales
 from cutekit.device.epilogue import DeferredStore
 from cutekit.device.mma import wait_for_wgmma, wgmma
 from cutekit.device.pipeline import Consumer, Stage
-from cutekit.device.ptx import Registers, Value, loop, operands, ptx, shared_address, store_words, when
+from cutekit.device.ptx import Registers, Value, loop, shared_address, store_words, when
 from cutekit.device.scheduler import Work
 from cutekit.device.sync import (
     WARPGROUP,
@@ -31,6 +31,7 @@ _TURN_BARRIERS = 2
 class Mainloop:
     """The warpgroup's blocks of 64 rows begin at `first_row` of the tile, `block_step` apart, and this warp's first
     strip at `first_strip`. With `promoted_columns`, that many columns are multiplied and then promoted at a time.
+    `can_split` says whether the kernel also saves split-K sums, which decides the registers that hold them.
     """
 
     consumer: Consumer
@@ -42,8 +43,7 @@ class Mainloop:
     scales: BlockScales | None
     is_gathered: bool
     deferred: DeferredStore | None
-    pins_banks: bool
-    variant: int = 0
+    can_split: bool
 
     def own_work(self, tiles: Iterable[Work], knows_next: bool) -> Iterator[Work]:
         """All of this CTA's work, or in ping-pong every other item, each once the other warpgroup's MMAs are issued."""
@@ -80,7 +80,7 @@ class Mainloop:
 
     def run_blocks(self, sums: Sequence[Registers], work: Work, rows: Value) -> Value:
         """Multiplies only the blocks that begin within the tile's first `rows`, and returns how many those are."""
-        active = sum(Int32(self.first_row + block * self.block_step < rows) for block in range(len(sums)))
+        active: Value = sum(Int32(self.first_row + block * self.block_step < rows) for block in range(len(sums)))
 
         def run(count: int) -> None:
             if count:
@@ -134,7 +134,9 @@ class Mainloop:
         """FP8 MMAs keep about 13 bits, so each stage's are added in float32, while other warpgroups' MMAs run."""
         consumer, fragment, count = self.consumer, MmaFragment(), columns // 2
         fresh, ready = Registers(count, fill=None), Registers(1, Boolean, fill=False)
-        never = work.steps < 0  # A constant False would make ptxas give each part its own registers, and spill.
+        # A constant False would make ptxas give each part its own registers, and spill. A grouped product's steps
+        # are known to be positive.
+        never = work.steps < 0 if self.can_split else work.steps > 2**30
         parts = [
             (block * self.block_step, at, totals.part(at, at + count))
             for block, totals in enumerate(sums)
@@ -144,6 +146,8 @@ class Mainloop:
         # These are hoisted by hand. ptxas would recompute them at each step, while the tensor cores wait.
         first_row, (down, across) = cute.arch.make_warp_uniform(self.first_row), fragment.lane_origin(lane_index())
         own_row = keep_in_register(self.first_strip + down)
+        if self.scales and self.scales.sides[0].slack:
+            own_row += self.scales.shift(work.tile)
 
         def read_scales(stage: Stage, row: int, at: int) -> Iterator[Value] | None:
             return self.scales.read(stage, fragment, (own_row + row, across), count, at) if self.scales else None
@@ -156,53 +160,7 @@ class Mainloop:
         consumer.release()
         for (_, _, totals), factors in zip(parts, first_factors, strict=True):
             totals.assign(scaled(totals, factors))
-        if self.variant & 2 and self.scales:
-            scales, lane = self.scales, lane_index()
-            slot, in_registers = Registers(1, Int32, fill=0), self.variant & 4
-            ahead = [
-                Registers(len({w for pair in scales._keys(fragment, count, at) for w in pair})) for _, at, _ in parts
-            ]
-            a_words = Registers(16, Int32, fill=0)
-            a_row = keep_in_register(self.first_strip + (lane & 15))
-
-            def look_ahead(ready: Value | None) -> None:
-                stage = self._wait(ready)
-                slot[0] = stage.index
-                for held, (row, at, _) in zip(ahead, parts, strict=True):
-                    held.assign(scales.fetch(stage, fragment, (own_row + row, across), count, at))
-                for k in range(4 if in_registers else 0):
-                    address = stage.tile(0).address_of(a_row, (lane >> 4) * 16 + 32 * k)
-                    text = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {operands(0, 4)}, [$4];"
-                    a_words.part(4 * k, 4 * k + 4).assign(ptx(text, address, returns=[Int32] * 4))
-
-            with when(work.steps > 1):
-                look_ahead(None)
-            for step in loop(1, work.steps):
-                stage = Stage(consumer.pipeline, slot[0])
-                for index, (row, at, totals) in enumerate(parts):
-                    factors, is_last = (
-                        list(scales.factors(list(ahead[index]), fragment, count, at)),
-                        index == len(parts) - 1,
-                    )
-                    b = _rows_of(stage.tile(1), 2 * at, columns)
-                    wgmma(
-                        fresh,
-                        a_words if in_registers else stage.tile(0),
-                        b,
-                        first_row + row,
-                        accumulate=never if index else False,
-                    )
-                    if is_last:
-                        ready[0] = consumer.is_ready()
-                    wait_for_wgmma(fresh)
-                    if is_last:
-                        consumer.release()
-                        with when(step + 1 < work.steps):
-                            look_ahead(ready[0])
-                    totals.assign(
-                        [total + part * factor for total, part, factor in zip(totals, fresh, factors, strict=True)]
-                    )
-        for _ in loop(1, work.steps) if not (self.variant & 2 and self.scales) else ():
+        for _ in loop(1, work.steps):
             stage = self._wait(ready[0])
             for index, (row, at, totals) in enumerate(parts):
                 # Before the MMAs: a load issued among them waits for the tensor cores, and holds up those behind it.
@@ -216,7 +174,7 @@ class Mainloop:
                     consumer.release()
                 totals.assign([total + part for total, part in zip(totals, scaled(fresh, factors), strict=True)])
         self._pass_turn(work)
-        if self.pins_banks:
+        if self.scales and not self.can_split:
             with when(never):
                 _pin_banks(sums)
 

@@ -11,7 +11,7 @@ from cutlass import Int32, Int64
 
 from cutekit.device.epilogue import Batch, EpilogueArguments, Matrix
 from cutekit.device.pipeline import BULK_WORDS, EmptyStage, Producer, Stage
-from cutekit.device.ptx import Registers, Value, load_words, loop, maximum, ptx, select, when
+from cutekit.device.ptx import Registers, Value, load_words, loop, maximum, minimum, ptx, select, when
 from cutekit.device.scheduler import TileOrigin, Work
 from cutekit.device.sync import WARP, lane_index, pdl_wait
 from cutekit.device.tiles import Fragment
@@ -20,11 +20,15 @@ SCALE_BLOCK = 128
 
 
 class Side(NamedTuple):
-    """One operand's scales in a stage: a word for every `grain` of its `tile_rows`, which always share a scale."""
+    """One operand's scales in a stage: a word for every `grain` of its `tile_rows`, which always share a scale.
+
+    With `slack`, a tile may begin at any row. Its words are then copied from the 16-byte boundary before them.
+    """
 
     scale_rows: int
     tile_rows: int
     grain: int
+    slack: int = 0
 
     @classmethod
     def of(cls, scale_rows: int, tile_rows: int, warp_rows: int) -> "Side":
@@ -39,18 +43,20 @@ class Side(NamedTuple):
     @property
     def room(self) -> int:
         """The same, padded so that a bulk copy can begin behind them."""
-        return -(-self.words // BULK_WORDS) * BULK_WORDS
+        return -(-self.words // BULK_WORDS) * BULK_WORDS + self.slack
 
 
 class ScaleSources(NamedTuple):
     """Each side's scales in global memory, indexed (group of rows, block of K).
 
     `gathered` maps a row of a tile to A's own, or to -1. `has_scales` is false for work that must not read any.
+    `limit` is the number of rows in all groups together.
     """
 
     matrices: Sequence[Matrix]
     gathered: Callable[[Value, Batch], Value] | None = None
     has_scales: Callable[[Any], Value] | None = None
+    limit: Value = None
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,6 @@ class BlockScales:
     sides: tuple[Side, ...]
     warp_columns: int
     in_bulk: bool = True
-    variant: int = 0
 
     @property
     def words(self) -> int:
@@ -77,6 +82,10 @@ class BlockScales:
 
     def _first_word(self, side: int) -> int:
         return sum(before.room for before in self.sides[:side])
+
+    def shift(self, place: TileOrigin) -> Value:
+        """How many words lie before the scale of the tile's first row. A grouped tile's row counts within a window."""
+        return place.row + place.batch[0] & BULK_WORDS - 1 if self.sides[0].slack else 0
 
     def load(self, tiles: Any, producer: Producer, args: EpilogueArguments, sources: ScaleSources) -> None:
         """The scale-loading warp. It shares a warp scheduler with a math warp, so its loops issue few instructions."""
@@ -95,9 +104,12 @@ class BlockScales:
 
     def _is_one_run(self, which: int, place: TileOrigin, args: EpilogueArguments, sources: ScaleSources) -> Value:
         (first, rows), scales = _range(which, place, args), sources.matrices[which]
+        side = self.sides[which]
+        if side.slack:  # The copy may run on into the next group's scales, as long as there are any.
+            first, rows = first - self.shift(place), rows + minimum(sources.limit - place.batch[0], 2 * side.tile_rows)
         start = scales.address_of(first, 0, place.batch)
         is_aligned = (start | scales.strides.column) & 4 * BULK_WORDS - 1 == 0
-        return is_aligned & (scales.strides.row == 4) & (rows - first >= self.sides[which].tile_rows)
+        return is_aligned & (scales.strides.row == 4) & (rows - first >= side.tile_rows + side.slack)
 
     def _load_item(
         self,
@@ -113,7 +125,9 @@ class BlockScales:
         if sources.has_scales:
             ends = tuple(select(sources.has_scales(work), end, 0) for end in ends)
         rows = [starts[i] + (0 if i in in_bulk else lane_index() * side.grain) for i, side in enumerate(self.sides)]
-        picked = None
+        picked, shift = None, self.shift(place)
+        if 0 in in_bulk and self.sides[0].slack:
+            rows[0], shift = rows[0] - shift, 0
         if sources.gathered:
             picked = [sources.gathered(rows[0] + at, place.batch) for at in range(0, self.sides[0].words, WARP)]
             rows[0] = 0
@@ -123,57 +137,31 @@ class BlockScales:
         for _ in loop(0, work.steps):
             with producer.fill_words() as stage:
                 for i, (side, address, scales) in enumerate(zip(self.sides, addresses, sources.matrices, strict=True)):
-                    first_word = self._first_word(i)
-                    if i in in_bulk and self.variant & 1:
-                        for at in range(0, side.words, 128):
-                            own = at + 4 * lane_index()
-                            text = "@$2 cp.async.cg.shared.global [$0], [$1], 16;"
-                            ptx(
-                                text,
-                                stage.side_address(first_word + own),
-                                address[0] + Int64(4 * own),
-                                own < side.words,
-                            )
-                    elif i in in_bulk:
-                        stage.load_words(first_word, address[0], side.words)
+                    first_word = self._first_word(i) if i else shift
+                    if i in in_bulk:
+                        stage.load_words(first_word, address[0], side.words + side.slack)
                     elif picked and i == 0:
                         _load_picked(stage, address[0], scales.strides.row, picked)
                     else:
                         _load_each(stage, side, first_word, address[0], scales.strides.row, ends[i] - rows[i])
                     address[0] += scales.strides.column * Int64(work.step_stride)
-                if self.variant & 1 and in_bulk:
-                    stage.expect_words()
 
     def read(
         self, stage: Stage, fragment: Fragment, origin: tuple[Value, Value], count: int, first: int = 0
     ) -> Iterator[Value]:
         """Loads the scales of `count` of a lane's sums, from number `first` on. Iterating multiplies them.
 
-        The lane's very first sum is at `origin`.
+        The lane's very first sum is at `origin`, whose row includes the tile's `shift`.
         """
-        return self.factors(self.fetch(stage, fragment, origin, count, first), fragment, count, first)
-
-    def fetch(
-        self, stage: Stage, fragment: Fragment, origin: tuple[Value, Value], count: int, first: int = 0
-    ) -> list[Value]:
-        """The loads of `read`: A's words and then B's."""
-        a, b = map(sorted, map(set, zip(*self._keys(fragment, count, first), strict=True)))
-        first_a, first_b = (start // side.grain for start, side in zip(origin, self.sides, strict=False))
-        words = [load_words("shared", stage.side_address(first_a + i), 1)[0] for i in a]
-        run = 2 if self.is_outer_product else 1
-        return words + [x for j in b[::run] for x in load_words("shared", stage.side_address(first_b + j), run)]
-
-    def factors(self, words: Sequence[Value], fragment: Fragment, count: int, first: int = 0) -> Iterator[Value]:
-        """The multiplications of `read`."""
-        keys = self._keys(fragment, count, first)
-        held = dict(zip(sorted({word for pair in keys for word in pair}), words, strict=True))
-        return (held[i] * held[j] for i, j in keys)
-
-    def _keys(self, fragment: Fragment, count: int, first: int) -> list[tuple[int, int]]:
-        """For each sum, where in the stage its two scales are, counted from those of the lane's very first."""
-        (a, b, *_), offsets = self.sides, map(fragment.offset, range(first, first + count))
+        (a_rows, b_rows, *_), offsets = (x.grain for x in self.sides), map(fragment.offset, range(first, first + count))
         places = [(down, *divmod(across, self.warp_columns)) for down, across in offsets]
-        return [(down // a.grain, self._first_word(1 + half) + across // b.grain) for down, half, across in places]
+        keys = [(down // a_rows, self._first_word(1 + half) + across // b_rows) for down, half, across in places]
+        first_a, first_b = origin[0] // a_rows, origin[1] // b_rows
+        a = {i: load_words("shared", stage.side_address(first_a + i), 1)[0] for i in sorted({i for i, _ in keys})}
+        run, b = 2 if self.is_outer_product else 1, dict[int, Value]()
+        for j in sorted({j for _, j in keys})[::run]:
+            b |= enumerate(load_words("shared", stage.side_address(first_b + j), run), j)
+        return (a[i] * b[j] for i, j in keys)
 
 
 def _range(side: int, place: TileOrigin, args: EpilogueArguments) -> tuple[Value, Value]:

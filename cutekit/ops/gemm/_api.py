@@ -54,14 +54,13 @@ def gemm(
         config: None for the cost model's choice, "autotune", or a `cutekit.gemm_sm90.Config` or its sm100 twin.
         quantize: "1x128" returns `(q, scale)` in FP8 instead, as `cutekit.quantize` would. `out` is then such a pair.
     """
-    if fused.is_fused(b, activation, quantize):
-        options = out_dtype, activation, fast_accum, config, quantize
-        return fused.dense(gemm, (a, b, out, scale_a, scale_b, c, bias), alpha, beta, options)
     given = a, b, out, scale_a, scale_b, c, bias  # the `Operands`, as a plain tuple, which is quicker to make
-    if type(alpha) is type(beta) is float and (beta or c is None):
+    if type(alpha) is type(beta) is float and (beta or c is None) and quantize is None:
         power, factor = (0, alpha) if alpha == 1.0 else _operator.split_alpha(alpha, getattr(a, "dtype", None))
         if done := GEMM.repeat(given, (factor, beta), (out_dtype, activation, fast_accum, config, power)):
             return done[_OUT]
+    if fused.is_fused(b, activation, quantize):
+        return fused.dense(gemm, given, alpha, beta, (out_dtype, activation, fast_accum, config, quantize))
     tensors, alpha, beta = normalize(Operands(*given), alpha, beta)
     tensors, added = as_matrices(tensors)
     call = _operator.call if needs_dispatcher(tensors) else _operator.run

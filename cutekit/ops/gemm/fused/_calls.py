@@ -11,11 +11,10 @@ from cutekit._kernels.gemm.operands import FUSED_NAMES, FusedOperands
 from cutekit.ops._call_path import needs_dispatcher
 from cutekit.ops._tensors import as_number, check_dense
 from cutekit.ops.gemm._operator import split_alpha
-from cutekit.ops.gemm.fused import _menu, _operator
+from cutekit.ops.gemm.fused import _operator
 from cutekit.ops.gemm.fused._checks import FusedOptions, split_halves
 from cutekit.ops.gemm.fused._choice import FUSED, Selection, select
-from cutekit.ops.gemm.heuristics import kernel_for
-from cutekit.runtime import Kernel, Target
+from cutekit.runtime import Target
 
 _OUT, _OUT_SCALE = (FUSED_NAMES.index(name) for name in ("out", "out_scale"))
 _OR_A_SCALE = ", or a float32 tensor as scale_a or scale_b"
@@ -125,9 +124,3 @@ def preview(target: Target, a: Any, b: Any, offsets: Any = None, **keywords: Any
     while stand_ins := (chosen := select(tensors, options, target)).stand_ins:
         tensors, replaced = stand_ins.replace(tensors, False), [*replaced, *stand_ins.names]
     return chosen, tuple(dict.fromkeys(replaced))
-
-
-def possible_kernels(target: Target, a: Any, b: Any, offsets: Any = None, **keywords: Any) -> list[Kernel]:
-    """Every GEMM kernel that a call like this can need, for any number of rows. The arguments are as for `preview`."""
-    problem = preview(target, a, b, offsets, **keywords)[0].problem
-    return [kernel_for(problem, config) for config in _menu.menu(problem, target)]

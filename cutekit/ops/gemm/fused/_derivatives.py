@@ -135,11 +135,15 @@ def _in_groups(saved: Args, rows: int) -> Tensor:
 
 def _gathered(a: Tensor, index: Tensor) -> Tensor:
     """The rows that the kernel has multiplied, which are zeros for an index out of range."""
-    inside = index.clamp(0, a.shape[0] - 1)
-    return F.embedding(inside, a).masked_fill_((inside != index)[..., None], 0)
+    return F.embedding(_or_spare(index, a.shape[0]), F.pad(a, (0, 0, 0, 1)))
 
 
 def _scattered(grad: Tensor, index: Tensor, rows: int) -> Tensor:
     """Adds up the gradients of each row that was gathered, in float32 and in a fixed order."""
-    index = torch.where((index >= 0) & (index < rows), index, rows)
-    return torch.ops.aten.embedding_dense_backward(grad.contiguous(), index, rows + 1, rows, False)[:rows]
+    summed = torch.ops.aten.embedding_dense_backward(grad.contiguous(), _or_spare(index, rows), rows + 1, rows, False)
+    return summed[:rows]
+
+
+def _or_spare(index: Tensor, rows: int) -> Tensor:
+    """Sends each index that is out of range to a spare row after the last."""
+    return torch.where((index >= 0) & (index < rows), index, rows)

@@ -20,15 +20,17 @@ _Hopper = gemm_sm90.Config
 class Rates(NamedTuple):
     """In microseconds, or fractions. A step is 128 bytes along K."""
 
-    mma: float = 2.3e-5  # for each accumulator in each step, at the power limit
-    line: float = 4e-4  # added for each 128 bytes that an SM requests
-    delivery: float = 1.1e-3  # for each 128 bytes that arrive in one SM
-    memory: float = 3.3e-7  # for each byte of DRAM traffic
-    shallow: float = 0.05  # fraction by which DRAM is slower when a stage is only one step deep
-    store: float = 3e-5  # for each accumulator of a finished tile, unless ping-pong hides it
-    tile: float = 0.3  # for each tile
-    lone_promotion: float = 0.9  # fraction by which a step is slower if no other warpgroup hides the promotion
-    blend: float = 4.0  # The time is a p-norm of the bounds, with this p.
+    launch: float = 3.28
+    mma: float = 2.36e-5  # for each accumulator in each step, at the power limit
+    line: float = 2.46e-4  # added for each 128 bytes that an SM requests
+    tile: float = 0.515  # for each tile
+    store: float = 2.2e-5  # for each accumulator of a finished tile
+    pingpong: float = 0.0673  # fraction of that which ping-pong does not hide
+    delivery: float = 1.61e-3  # for each 128 bytes that arrive in one SM
+    memory: float = 3.15e-7  # for each byte of DRAM traffic
+    shallow: float = 0.0543  # fraction by which DRAM is slower when a stage is only one step deep
+    wide: float = 0.0217  # the same for each 128 columns of a tile, since wide tiles leave a longer tail
+    blend: float = 4.66  # The time is a p-norm of the bounds, with this p.
 
 
 RATES = Rates()
@@ -57,13 +59,13 @@ def _hopper(problem: FusedProblem) -> list[GemmConfig]:
         return [_Hopper((128, 256), cluster=shared), _Hopper((64, width), warpgroups=1)]
     deep = None if spec.promote or spec.a.major == 0 else 256 // problem.a.element_bytes
     short = [_Hopper((64, columns), deep, warpgroups=1) for columns in (128, 64)]
+    wide, square = (_Hopper((128, columns), cluster=shared) for columns in (256, 128))
     if spec.promote:
-        tall = _Hopper((256, 128), cluster=(1, 1) if problem.gather else _ACROSS)
-        return [tall, _Hopper((128, 128), cluster=shared), *short]
-    large = [_Hopper((128, 256), cluster=shared), _Hopper((128, 192), cluster=shared, pingpong=True)]
+        return [wide, square, *short]
+    pingpong = _Hopper((192, 128) if shared == _ACROSS else (128, 192), cluster=shared, pingpong=True)
     if problem.ragged is None:
         short.append(_Hopper((64, 224), warpgroups=1))
-    return [*large, _Hopper((128, 128), cluster=shared), *short]
+    return [wide, pingpong, square, *short]
 
 
 def _blackwell(problem: FusedProblem) -> list[GemmConfig]:
@@ -100,21 +102,20 @@ def estimate(problem: FusedProblem, config: Any, sm_count: int, rates: Rates = R
     slots = int(count_slots(ctas_m * ctas_n, sm_count))
     is_even = problem.ragged is None or problem.ragged == "m" and tiles_m == 1
     waves = math.ceil(tiles / slots) if is_even else max(1.0, tiles / slots + 0.5)
-    own_rows, real_rows = (
-        multiplied / tiles_m / ctas_m,
-        problem.expected / products if problem.ragged == "m" else problem.m,
-    )
-    loaded = min(own_rows, max(16, real_rows))
-    is_lone = problem.spec(columns).promote and (rows == WGMMA_ROWS or own_rows < 1.5 * WGMMA_ROWS)
-    mma = own_rows * columns * rates.mma * (1 + is_lone * rates.lone_promotion)
-    store = loaded * columns * rates.store * (not getattr(config, "pingpong", False) or waves < 2)
+    real_rows = problem.expected / products if problem.ragged == "m" else problem.m
+    own_rows = multiplied / tiles_m / ctas_m
+    loaded = min(own_rows, max(16, real_rows)) if rows == WGMMA_ROWS else own_rows
+    mma = own_rows * columns * rates.mma
+    requests = (loaded / ctas_n + columns / ctas_m) * rates.line
+    is_hidden = getattr(config, "pingpong", False) and waves >= 2
+    store = loaded * columns * rates.store * (rates.pingpong if is_hidden else 1)
     moved = products * ((width + real_rows) * depth * size + real_rows * problem.n * problem.out.element_bytes)
+    slowdown = 1 + rates.shallow * (config.tile_k is None) + rates.wide * columns / 128
     bounds = {
-        "the tensor cores": waves
-        * (steps * (mma + (loaded / ctas_n + columns / ctas_m) * rates.line) + store + rates.tile),
+        "the tensor cores": waves * (steps * (mma + requests) + store + rates.tile),
         "each SM's loads": waves * steps * (loaded + columns) * rates.delivery,
-        "memory": moved * rates.memory * (1 + rates.shallow * (config.tile_k is None)),
+        "memory": moved * rates.memory * slowdown,
     }
-    total = sum(time**rates.blend for time in bounds.values()) ** (1 / rates.blend)
+    total = rates.launch + sum(time**rates.blend for time in bounds.values()) ** (1 / rates.blend)
     reason = f"bound by {max(bounds, key=bounds.__getitem__)}; its tiles make {tiles / slots:.2f} waves"
     return Candidate(config, total, reason)
