@@ -47,7 +47,7 @@ class FusedParams(NamedTuple):
     gemm: Any
     row_weights: Strides
     out_scale: Strides
-    index: Strides
+    gather: Strides
     pitch: Value
     source_rows: Value
     row_bytes: Value
@@ -213,7 +213,7 @@ class FusedGemm(GemmKernel):
             tuple(self._matrix(address, gemm.out_strides).address for address in pre),
             tuple(bind(2, address) for address in pre if self.out_plan),
         )
-        index = self._matrix(at.gather, params.index)
+        index = self._matrix(at.gather, params.gather)
         gather = GatherArguments(index, at.a, params.pitch, params.source_rows, params.row_bytes)
         a, up = None if self.spec.gather else bind(0, at.a), bind(1, at.b_up) if fusion.gated else None
         written = self._matrix(at.out, gemm.out_strides)

@@ -22,7 +22,7 @@ _SCALE_A = Terms._fields.index("scale_a")
 class GatherArguments(NamedTuple):
     """The index, and the matrix whose rows it picks."""
 
-    index: Matrix
+    picks: Matrix
     address: Value
     pitch: Value
     rows: Value
@@ -38,7 +38,7 @@ class Gather:
 
     def source(self, args: GatherArguments, row: Value, batch: Batch) -> Value:
         """The row of A that stands at a row of the window, or -1 past the group's end or for an index out of range."""
-        address, count = args.index.address_of(row, 0, batch), self.index_bytes // 4
+        address, count = args.picks.address_of(row, 0, batch), self.index_bytes // 4
         low, *high = load_words("global", address, count, Int32, only_if=row < FAR)
         is_valid = (row < FAR) & (Uint32(low) < Uint32(args.rows))
         return select(is_valid & (high[0] == 0) if high else is_valid, low, -1)
