@@ -206,8 +206,12 @@ def _as_gathered(views: FusedOperands) -> tuple[Tensor, Tensor | None]:
             raise ValueError(
                 f"scale_a has shape {tuple(scale.shape)}. It is gathered with a, so give it a's {a.shape[0]} rows."
             )
-        scale = scale[: index.numel()][:1].expand(*index.shape, -1)
-    return a[: index.numel()][:1].expand(*index.shape, -1), scale
+        scale = _repeated(scale, index.shape)
+    return _repeated(a, index.shape), scale
+
+
+def _repeated(matrix: Tensor, rows: tuple[int, ...]) -> Tensor:
+    return matrix[:1].expand(*rows, -1) if matrix.shape[0] else matrix.new_empty(*rows, matrix.shape[1])
 
 
 def _row_weights(weights: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
