@@ -12,10 +12,12 @@ from typing import Any
 
 import pytest
 
+from cutekit._architectures import NAMES
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("cutekit", "cutekit's GPU simulator").addoption
-    add("--cutekit-sim", metavar="ARCH", help="simulate an sm_90a or sm_100a GPU, and fail tests on kernels' faults")
+    add("--cutekit-sim", metavar="ARCH", help=f"simulate a GPU ({NAMES}), and fail tests on kernels' faults")
     add("--cutekit-sm-count", type=int, default=4, metavar="N", help="how many SMs it has")
     add("--cutekit-seed", type=int, default=0, metavar="N", help="decides the order of warps")
     add("--cutekit-seeds", type=int, default=1, metavar="N", help="run each launch in this many orders")

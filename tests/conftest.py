@@ -12,7 +12,12 @@ def card():
     """The marker that this machine's GPU answers to, if any."""
     import torch
 
-    return "sm{}{}".format(*torch.cuda.get_device_capability()) if torch.cuda.is_available() else None
+    from cutekit._architectures import ARCHITECTURES
+
+    if not torch.cuda.is_available():
+        return None
+    arch = "sm_{}{}a".format(*torch.cuda.get_device_capability())
+    return ARCHITECTURES[arch].family if arch in ARCHITECTURES else arch
 
 
 def pytest_runtest_setup(item):

@@ -119,7 +119,7 @@ def test_the_programs_own_failures(folder, text, status, said):
     ("args", "said"),
     [
         (["missing.py"], "no file missing.py"),
-        (["--arch", "sm_80", "program.py"], "'sm_90a' and 'sm_100a'"),
+        (["--arch", "sm_80", "program.py"], "sm_90a, sm_100a"),
         (["--seeds", "0", "program.py"], "at least 1"),
         (["--suppress", "rase", "program.py"], "names no kind"),
         (["--suppressions", "program.py", "program.py"], "not JSON"),

@@ -8,14 +8,16 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
+from cutekit._architectures import NAMES
+
 cache = typer.Typer(no_args_is_help=True, help="List or clear the cache of compiled kernels.")
 _TYPES = ("bfloat16", "float16", "float32")
 
 
 def warmup(
     what: Annotated[list[str], typer.Argument(help="Layers as NxK, or one transformers model by name or folder.")],
-    arch: Annotated[str, typer.Option(help="sm_90a or sm_100a. No GPU is needed.")] = "sm_90a",
-    sm_count: Annotated[int | None, typer.Option(min=1, help="The GPU's SMs, if not 132, or 148 for sm_100a.")] = None,
+    arch: Annotated[str, typer.Option(help=f"One of {NAMES}. No GPU is needed.")] = "sm_90a",
+    sm_count: Annotated[int | None, typer.Option(min=1, help="The GPU's SMs, if not 132, or 148 on Blackwell.")] = None,
     dtype: Annotated[str, typer.Option(help=f"One of {', '.join(_TYPES)}.")] = "bfloat16",
     fp8: Annotated[str | None, typer.Option(help="tensor, row or block.")] = None,
     bias: Annotated[bool, typer.Option(help="Layers given as NxK have a bias.")] = False,

@@ -11,6 +11,8 @@ from unittest import mock
 
 import typer
 
+from cutekit._architectures import NAMES
+
 if TYPE_CHECKING:
     from cutekit.sim import Device
 
@@ -22,7 +24,7 @@ def sim(
     script: Annotated[str, typer.Argument(help="A Python file, or with -m a module.", show_default=False)],
     args: Annotated[list[str] | None, typer.Argument(help="All that follows it goes to the program.")] = None,
     module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
-    arch: Annotated[str, typer.Option(help="sm_90a (Hopper) or sm_100a (Blackwell).")] = "sm_90a",
+    arch: Annotated[str, typer.Option(help=f"One of {NAMES}.")] = "sm_90a",
     sm_count: Annotated[int, typer.Option(help="How many SMs it has.", rich_help_panel=_SCHEDULE)] = 4,
     seed: Annotated[int, typer.Option(help="Decides the order of warps.", rich_help_panel=_SCHEDULE)] = 0,
     seeds: Annotated[int, typer.Option(help="Run each launch in this many orders.", rich_help_panel=_SCHEDULE)] = 1,

@@ -6,6 +6,7 @@ from typing import Any
 
 from cutlass import cute
 
+from cutekit._architectures import family_of
 from cutekit.device.mma import TMEM_COLUMNS, Accumulators
 from cutekit.device.pipeline import Load, Pipeline
 from cutekit.device.ptx import SharedMemory, Value, architecture, shared_address, when, whole_loops
@@ -117,7 +118,7 @@ def open_block(
     if pdl:
         pdl_wait()
     columns = 1 << (TMEM_COLUMNS // max(1, blocks_per_sm)).bit_length() - 1
-    accumulators = Accumulators(warps, memory, columns) if architecture() == "sm_100a" else None
+    accumulators = Accumulators(warps, memory, columns) if family_of(architecture()) == "sm100" else None
     if pdl:  # This comes after the claim of tensor memory, for which the next kernel would otherwise compete.
         pdl_launch_dependents()
     block = Block(warps, cluster, memory)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from cutekit._architectures import ARCHITECTURES, NAMES
 from cutekit.nn import _gated
 from cutekit.nn._bridge import bridge
 from cutekit.nn._convert import is_converted
@@ -20,7 +21,6 @@ from cutekit.runtime import Kernel, Target, compile_all, use_target
 from cutekit.runtime._policy import POLICY
 from cutekit.runtime._target import current_gpu
 
-_SM_COUNTS = {"sm_90a": 132, "sm_100a": 148}
 # One row has no pitch. Other counts differ in which of their multiples are aligned, and in how many tiles they fill.
 _ROW_COUNTS = (1, 2, 7, 24, 72, 139, 1144, 4171, 4240, 37120)
 _META = torch.device("meta")
@@ -51,20 +51,21 @@ def warmup(
     Args:
         backward: also what training needs.
         autocast: the type that autocast will give the inputs, if it is not the weights'.
-        arch, sm_count: the GPU to compile for, which then need not be here: "sm_90a" or "sm_100a", with by default
-            the SMs of an H100 SXM or a B200. Otherwise it is the current GPU, and the kernels are loaded too.
+        arch, sm_count: the GPU to compile for, which then need not be here: "sm_90a", "sm_100a" or "sm_103a", with
+            by default the SMs of an H100 SXM or a B200. Otherwise it is the current GPU, which loads the kernels too.
         workers: processes to compile in. By default there is one for each core.
 
     Returns the kernels. Any later compilation is logged as a warning.
     """
     gpu = None if arch else current_gpu()
-    if arch not in (None, *_SM_COUNTS):
-        raise ValueError(f"arch is {arch!r}. Use one of {', '.join(map(repr, _SM_COUNTS))}.")
-    collector = _Collector(*((gpu.arch, gpu.sm_count) if gpu else (str(arch), sm_count or _SM_COUNTS[str(arch)])))
+    if arch not in (None, *ARCHITECTURES):
+        raise ValueError(f"arch is {arch!r}. Use one of {NAMES}.")
+    arch = gpu.arch if gpu else str(arch)
+    collector = _Collector(arch, gpu.sm_count if gpu else sm_count or ARCHITECTURES[arch].sm_count)
     model = what if isinstance(what, Module) else torch.nn.ModuleList(map(_layer_for, what))
     for run, features, dtype in _distinct_layers(model, autocast):
         collector.collect(run, features, dtype, backward)
-    if bridge and collector.arch == "sm_90a":
+    if bridge and collector.family == "sm90":
         collector.kernels |= dict.fromkeys(bridge.attention_kernels(model, autocast, backward))
     if not collector.kernels:
         raise ValueError("Nothing here runs on cutekit. Call cutekit.nn.convert on the model first.")

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
+from cutekit._architectures import ARCHITECTURES, family_of
 from cutekit.runtime._artifact import Artifact
 from cutekit.runtime._compile import _TRACING, Kernel, compile_kernel
 
 _CUDA_VERSION = 13000
-_ARCHS = {(9, 0): "sm_90a", (10, 0): "sm_100a"}
 _empty_on_current_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)  # private, so it may go
 _override: ContextVar["Target | None"] = ContextVar("cutekit_target")
 _override_everywhere: list["Target | None"] = [None]
@@ -41,6 +41,7 @@ class Target:
     def __init__(self, device: torch.device, arch: str, sm_count: int, name: str) -> None:
         self.device = device
         self.arch = arch
+        self.family = family_of(arch)
         self.sm_count = sm_count
         self.name = name
         self._index = device.index if device.type == "cuda" else None
@@ -152,14 +153,15 @@ def _gpu(device: torch.device) -> Target:
     if device.index is None:
         raise DeviceError("Name the GPU by its index, as in torch.device('cuda', 0).")
     card = torch.cuda.get_device_properties(device)
-    if (card.major, card.minor) not in _ARCHS:
+    if (arch := f"sm_{card.major}{card.minor}a") not in ARCHITECTURES:
+        known = ", ".join(f"sm{name[3:-1]} ({x.cards})" for name, x in ARCHITECTURES.items())
         raise DeviceError(
-            f"{card.name} is sm{card.major}{card.minor}; cutekit has kernels for sm90 (H100, H200) and sm100 (B200). "
+            f"{card.name} is sm{card.major}{card.minor}; cutekit has kernels for {known}. "
             "Use one of those, or simulate the kernel on CPU tensors with cutekit.sim."
         )
     if 0 < (driver := _driver_cuda_version()) < _CUDA_VERSION:  # A CUDA 12 build of torch runs on such a driver.
         raise DeviceError(_old_driver(driver))
-    return Target(device, _ARCHS[card.major, card.minor], card.multi_processor_count, card.name)
+    return Target(device, arch, card.multi_processor_count, card.name)
 
 
 def _why_no_gpu() -> str:

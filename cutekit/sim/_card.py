@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-ARCHS = ("sm_90a", "sm_100a")
 DRIVER_VERSION = 13000
 MEMORY_BYTES = 80 * 2**30
 L2_BYTES = 2**20  # Benchmarks allocate several times this to flush it, so it is far smaller than a real one.

@@ -9,10 +9,11 @@ from typing import Any, TypedDict, Unpack
 
 import torch
 
+from cutekit._architectures import ARCHITECTURES, NAMES
 from cutekit.runtime import Artifact, Kernel, Target, compile_kernel, use_target
 from cutekit.runtime._compile import holds_outside_code
 from cutekit.sim import _arguments, _functions, _host, _tensormap
-from cutekit.sim._card import ARCHS, Card
+from cutekit.sim._card import Card
 from cutekit.sim._errors import SimulationError
 from cutekit.sim._findings import Report
 from cutekit.sim._grid import SEED_SHIFT, Options
@@ -176,7 +177,8 @@ class Device(Target):
 def device(arch: str = "sm_90a", **settings: Unpack[Settings]) -> Iterator[Device]:
     """Inside this block, cutekit's calls take CPU tensors and run their compiled kernels in the simulator.
 
-    `arch` is "sm_90a" or "sm_100a". `seed` decides the order of warps and when asynchronous effects land, and `seeds`
+    `arch` is "sm_90a", "sm_100a" or "sm_103a".
+    `seed` decides the order of warps and when asynchronous effects land, and `seeds`
     runs each launch in that many orders. The few SMs of the default `sm_count` give persistent kernels several tiles
     each. With `keep_going`, faults are collected in the device's `report` instead of raised; `suppress` sets some
     aside. `profile` and `timeline` keep what the methods of those names show. A launch that passes `max_instructions`
@@ -193,8 +195,8 @@ def device(arch: str = "sm_90a", **settings: Unpack[Settings]) -> Iterator[Devic
 
 
 def _check_settings(arch: str, options: Options) -> None:
-    if arch not in ARCHS:
-        raise ValueError(f"The simulator has {' and '.join(map(repr, ARCHS))}, not {arch!r}.")
+    if arch not in ARCHITECTURES:
+        raise ValueError(f"The simulator has {NAMES}, not {arch!r}.")
     if not isinstance(options.sm_count, int) or not 1 <= options.sm_count <= _MAX_SMS:
         raise ValueError(f"sm_count must be an integer from 1 to {_MAX_SMS}, not {options.sm_count!r}.")
     if not isinstance(options.seed, int):

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cutekit.sim import _tensormap
-from cutekit.sim._card import ARCHS, Card
+from cutekit.sim._card import Card
 from cutekit.sim._errors import Unsupported
 from cutekit.sim._launch import Launch
 from cutekit.sim._program import Program, program_of
@@ -184,8 +184,8 @@ class _Loader:
 
     @staticmethod
     def cudaDeviceGetAttribute(result: int, attribute: int, *_: int) -> None:
-        # Loading asks only for limits that both architectures share.
-        known = (_thread.call.card if is_serving() else Card(ARCHS[0], 1)).attributes()
+        # Loading asks only for limits that all architectures share.
+        known = (_thread.call.card if is_serving() else Card("sm_90a", 1)).attributes()
         if attribute & _LOW not in known:
             raise Unsupported(f"The host code asks for device attribute {attribute & _LOW}, which the simulator lacks.")
         ctypes.c_int.from_address(result).value = known[attribute & _LOW]

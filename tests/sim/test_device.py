@@ -151,7 +151,7 @@ def test_host_calls_that_it_does_not_provide():
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [({"arch": "sm_80"}, "'sm_90a' and 'sm_100a'"), ({"sm_count": 0}, "from 1 to 256"), ({"seed": "x"}, "integer")],
+    [({"arch": "sm_80"}, "sm_90a, sm_100a"), ({"sm_count": 0}, "from 1 to 256"), ({"seed": "x"}, "integer")],
 )
 def test_bad_settings(arguments, message):
     with pytest.raises(ValueError, match=message), sim.device(**arguments):

@@ -7,6 +7,7 @@ from typing import Any
 
 from cutlass._mlir import ir
 
+from cutekit._architectures import family_of
 from cutekit.device.mma._accumulators import mma_rows
 from cutekit.device.mma._warps import Operand, multiply_by_warps
 from cutekit.device.mma._wgmma import WGMMA_ROWS, hold_schedule, wait_for_wgmma, wgmma
@@ -129,7 +130,7 @@ def _check(c: RegisterTile, a: Operand, b: Operand) -> None:
 
 def _is_held_by_warpgroups(c: RegisterTile) -> bool:
     fits = c.dtype == "float32" and c.warps[0] % 4 == 0 and c.warps[1] == 1 and c.shape[1] <= 256
-    return fits and c._has_blocks and architecture() == "sm_90a"
+    return fits and c._has_blocks and family_of(architecture()) == "sm90"
 
 
 def _is_native(a: Operand, b: Operand) -> bool:

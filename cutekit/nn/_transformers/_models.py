@@ -124,7 +124,7 @@ def _why_not_attention(part: Any) -> str | None:
         return f"its head size is {size}, and attention needs a multiple of 8 up to 256"
     if getattr(part.config, "attention_chunk_size", None):
         return "attention has no chunked masks"
-    if part.device.type == "cuda" and target_for(part.device).arch != "sm_90a":
+    if part.device.type == "cuda" and target_for(part.device).family != "sm90":
         return "attention has a kernel for Hopper only"
     return None
 

@@ -38,7 +38,7 @@ RATES = Rates()
 
 def menu(problem: FusedProblem, target: Target) -> list[GemmConfig]:
     """Every configuration that `candidates` can return for this product, with any number of rows."""
-    listed = _hopper(problem) if target.arch == "sm_90a" else _blackwell(problem)
+    listed = _hopper(problem) if target.family == "sm90" else _blackwell(problem)
     fitting, errors = [], []
     for config in listed:
         try:

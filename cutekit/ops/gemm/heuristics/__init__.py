@@ -9,15 +9,15 @@ from cutekit.runtime import Target
 
 __all__ = ["OVERLAP_STEP", "Candidate", "candidates", "config_type", "count_slots", "is_padded", "kernel_for"]
 
-_MODELS = {"sm_90a": _sm90, "sm_100a": _sm100}  # Each has a `Config`, and `candidates`.
+_MODELS = {"sm90": _sm90, "sm100": _sm100}  # Each has a `Config`, and `candidates`.
 
 
 def config_type(target: Target) -> Any:
     """The `Config` class of the target's architecture."""
-    return _MODELS[target.arch].Config
+    return _MODELS[target.family].Config
 
 
 def candidates(problem: Problem, target: Target, whole_menu: bool = False) -> list[Candidate]:
     """The configurations worth considering, best first. Every M gets the same dozen kernels, or `whole_menu`."""
-    found = _MODELS[target.arch].candidates(problem, target.sm_count, whole_menu)
+    found = _MODELS[target.family].candidates(problem, target.sm_count, whole_menu)
     return sorted(found, key=lambda candidate: candidate.microseconds)
