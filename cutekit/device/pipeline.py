@@ -12,7 +12,7 @@ from typing import Any, Literal
 from cutlass import Boolean, Int32, Int64, cute
 
 from cutekit.device._refill import ring_at
-from cutekit.device.mma import commit, fence_after_sync, fence_before_sync
+from cutekit.device.mma import commit, fence_after_sync, fence_before_sync, wait_for_tmem_writes
 from cutekit.device.ptx import Registers, SharedMemory, Value, loop, ptx, select, shared_address, when
 from cutekit.device.sync import (
     Cluster,
@@ -101,17 +101,22 @@ class Pipeline:
         writer_warps: int,
         consumer_warps: int,
         side_words: int = 0,
+        tcgen05: Literal["reads"] | None = None,
     ) -> "Pipeline":
-        """A ring whose stages `writer_warps` warps fill with their own stores, in `Producer.write`."""
+        """A ring whose stages `writer_warps` warps fill with their own stores, in `Producer.write`.
+
+        If `tcgen05` "reads" it, as in `allocate`, and it has no tiles, its stages stand for columns of tensor memory.
+        """
+        if tcgen05 not in (None, "reads") or tcgen05 and (consumer_warps != 1 or side_words):
+            raise ValueError('Warps can write for tcgen05="reads", with one consumer warp and no side words.')
         if stages < 1 or consumer_warps < 1:
             raise ValueError(f"A pipeline needs a stage and a consumer; got {stages} and {consumer_warps} warps.")
         offsets = tuple(memory.allocate(stages * t.bytes, t.alignment, f"tile{k}") for k, t in enumerate(tiles))
         side = memory.allocate(4 * stages * side_words, name="words")
         barriers = memory.allocate(stages * _BARRIER_BYTES, name="full")
         memory.allocate(stages * _BARRIER_BYTES, _BARRIER_BYTES, "empty")
-        return cls(
-            stages, (), consumer_warps, Cluster(), side_words, offsets, side, barriers, tuple(tiles), writer_warps
-        )
+        places = offsets, side, barriers
+        return cls(stages, (), consumer_warps, Cluster(), side_words, *places, tuple(tiles), writer_warps, tcgen05)
 
     def initialize(self) -> None:
         """One warp calls this; then every thread calls `cluster.sync()`."""
@@ -309,7 +314,13 @@ class Producer:
         if self.pipeline.loads:
             raise ValueError("TMA fills this pipeline's stages. Use fill, or make it with Pipeline.for_writers.")
         stage = Stage(self.pipeline, self._wait_until_free())
+        writes_tmem = self.pipeline.tcgen05 and not self.pipeline.tiles
+        if writes_tmem:
+            fence_after_sync()
         yield stage
+        if writes_tmem:
+            wait_for_tmem_writes()
+            fence_before_sync()
         if self.pipeline.tiles:
             fence_proxy_async()
         sync_warp()
@@ -324,9 +335,14 @@ class Producer:
             for _ in loop(0, self.pipeline.stages):
                 self._wait_until_free()
 
-    def _wait_until_free(self) -> Value:
+    def wait_for_room(self) -> Value:
+        """Waits until the next stage is free, and returns its index without taking it."""
         stage, lap = self._next.state
         wait_for_phase(self.pipeline._empty(stage), lap ^ 1)  # A new barrier counts its phase "-1" as complete.
+        return stage
+
+    def _wait_until_free(self) -> Value:
+        stage = self.wait_for_room()
         self._next.advance()
         return stage
 

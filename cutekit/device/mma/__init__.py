@@ -9,6 +9,7 @@ from cutekit.device.mma._tcgen05 import (
     fence_before_sync,
     instruction_descriptor,
     tcgen05_mma,
+    wait_for_tmem_writes,
 )
 from cutekit.device.mma._tiles import mma, torch_allows_tf32, wait_for_mma
 from cutekit.device.mma._tmem import TMEM_COLUMNS, TensorMemory
@@ -29,6 +30,7 @@ __all__ = [
     "tcgen05_mma",
     "torch_allows_tf32",
     "wait_for_mma",
+    "wait_for_tmem_writes",
     "wait_for_wgmma",
     "wgmma",
 ]

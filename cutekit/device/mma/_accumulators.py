@@ -9,7 +9,14 @@ from collections.abc import Iterator
 from cutlass import Boolean, Int32
 from cutlass._mlir import ir
 
-from cutekit.device.mma._tcgen05 import Accumulator, commit, fence_after_sync, fence_before_sync, tcgen05_mma
+from cutekit.device.mma._tcgen05 import (
+    Accumulator,
+    commit,
+    fence_after_sync,
+    fence_before_sync,
+    tcgen05_mma,
+    wait_for_tmem_writes,
+)
 from cutekit.device.mma._tmem import TMEM_COLUMNS, TensorMemory
 from cutekit.device.ptx import SHARED_BYTES, Registers, SharedMemory, Value, ptx, shared_address, when
 from cutekit.device.sync import Cluster, elect_one, lane_index, sync_warp, thread_index, wait_for_phase, warp_index
@@ -137,7 +144,7 @@ class Slot:
                 with when(accumulate):
                     for accumulator, row, column, part in self._parts():
                         accumulator.write(part.fragment, row, column, part._cells.read(part._slots))
-                    ptx("tcgen05.wait::st.sync.aligned;")
+                    wait_for_tmem_writes()
             fence_before_sync()
             sync_warp()
             ptx("@$1 mbarrier.arrive.shared::cta.b64 _, [$0];", self._barrier(_DRAINED), lane_index() == 0)

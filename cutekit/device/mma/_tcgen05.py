@@ -48,7 +48,7 @@ class Accumulator:
         )
 
     def write(self, fragment: Fragment, row: Value, column: Value, values: Sequence[Value]) -> None:
-        """Starts the reverse of `read`. It has finished after `tcgen05.wait::st`."""
+        """Starts the reverse of `read`. It has finished after `wait_for_tmem_writes`."""
         (name, columns), width = _LOAD_SHAPES[fragment], len(values) * WARP // fragment.rows
         address = Int32(self.address + (row * (_LANES // self.shape[0]) << 16) + column)
         text = f"tcgen05.st.sync.aligned.{name}.x{width // columns}.b32 [$0], {operands(1, len(values))};"
@@ -56,21 +56,33 @@ class Accumulator:
 
 
 def tcgen05_mma(
-    sums: Accumulator, a: SharedTile, b: SharedTile, cluster: Cluster, accumulate: Value = True, row: int | None = None
+    sums: Accumulator,
+    a: SharedTile | Accumulator,
+    b: SharedTile,
+    cluster: Cluster,
+    accumulate: Value = True,
+    row: int | None = None,
 ) -> None:
     """Starts `sums += a @ b.T`, or `=` without `accumulate`. A `Pipeline` tells other warps when it has finished.
 
     `a` is (M, K) and `b` is (N, K). In a pair the leader calls this for both CTAs, which have their tiles at the same
     addresses: each has its own `a` and `sums`, and half the rows of `b`. With `row`, `a` may be taller, and is read
-    from that row on.
+    from that row on. `a` may instead be columns of tensor memory, to which warps have written words of `b`'s type.
     """
-    used = a if row is None else SharedTile(a.dtype, (sums.shape[0], a.shape[1]), a.major)
+    if isinstance(a, Accumulator):
+        used = SharedTile(b.dtype, (a.shape[0], a.shape[1] * 4 // b.element_bytes))
+    else:
+        used = a if row is None else SharedTile(a.dtype, (sums.shape[0], a.shape[1]), a.major)
     fields = instruction_descriptor(sums.shape, used, b, cluster.group)
-    text = f"tcgen05.mma.cta_group::{cluster.group}.kind::{_FORMATS[a.dtype][0]} [$0], $1, $2, $3, $4;"
+    text = f"tcgen05.mma.cta_group::{cluster.group}.kind::{_FORMATS[b.dtype][0]} [$0], {{}}, $2, $3, $4;"
     with elect_one():
-        for k in range(0, a.shape[1], _K_BYTES // a.element_bytes):
-            tiles = descriptor(a, row or 0, k, version=1), descriptor(b, 0, k, version=1)
-            ptx(text, Int32(sums.address), *tiles, Int32(fields), Boolean(True if k else accumulate))
+        for k in range(0, b.shape[1], _K_BYTES // b.element_bytes):
+            if isinstance(a, Accumulator):
+                form, left = "[$1]", Int32(a.address + k * b.element_bytes // 4)
+            else:
+                form, left = "$1", descriptor(a, row or 0, k, version=1)
+            tiles = left, descriptor(b, 0, k, version=1)
+            ptx(text.format(form), Int32(sums.address), *tiles, Int32(fields), Boolean(True if k else accumulate))
 
 
 def instruction_descriptor(shape: tuple[int, int], a: SharedTile, b: SharedTile, group: int) -> int:
@@ -111,6 +123,11 @@ def commit(barrier: Value, cluster: Cluster, mask: Value | None = None) -> None:
             ptx(f"{text}.b64 [$0];", barrier)
         else:
             ptx(f"{text}.multicast::cluster.b64 [$0], $1;", barrier, Int16(mask))
+
+
+def wait_for_tmem_writes() -> None:
+    """Waits for this warp's writes to tensor memory. Call it before they are signalled, read or overwritten."""
+    ptx("tcgen05.wait::st.sync.aligned;")
 
 
 def fence_before_sync() -> None:
