@@ -1,13 +1,13 @@
 """From the public calls' arguments to a run: straight to the kernel, or through torch's dispatcher."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cutekit._kernels.gemm.fusion import GATES
-from cutekit._kernels.gemm.operands import FUSED_NAMES, FusedOperands
+from cutekit._kernels.gemm.operands import FUSED_NAMES, NAMES, FusedOperands
 from cutekit.ops._call_path import needs_dispatcher
 from cutekit.ops._tensors import as_number, check_dense
 from cutekit.ops.gemm._operator import split_alpha
@@ -36,19 +36,35 @@ def _two(name: str, given: Any) -> tuple[Any, Any]:
     return given
 
 
-def _operands(
-    a: Any, b: Any, out: Any, scale_a: Any, scale_b: Any, c: Any, bias: Any, routing: tuple[Any, Any, Any]
-) -> tuple[Any, ...]:
+def _operands(operands: Sequence[Any], routing: Sequence[Any] = (None, None, None)) -> tuple[Any, ...]:
     """The `FusedOperands`, as a plain tuple, which is quicker to make. `routing` is offsets, gather and row weights."""
+    a, b, out, scale_a, scale_b, c, bias, *later = operands
     (b, b_up), (scale_b, scale_b_up), (out, out_scale) = _two("b", b), _two("scale_b", scale_b), _two("out", out)
     (c, c_up), (bias, bias_up) = _two("c", c), _two("bias", bias)
-    return a, b, out, scale_a, scale_b, c, bias, b_up, scale_b_up, c_up, bias_up, *routing, out_scale, None, None
+    return (
+        a,
+        b,
+        out,
+        scale_a,
+        scale_b,
+        c,
+        bias,
+        b_up,
+        scale_b_up,
+        c_up,
+        bias_up,
+        *routing,
+        out_scale,
+        None,
+        None,
+        *later,
+    )
 
 
 def _normalize(given: tuple[Any, ...], alpha: Any, beta: Any, quantize: Any) -> tuple[FusedOperands, float, float]:
     """Folds scales that are Python numbers into alpha, and drops `c` if beta is 0."""
     alpha, beta = as_number("alpha", alpha, _OR_A_SCALE), as_number("beta", beta, _OR_A_SCALE)
-    named = dict(zip(FUSED_NAMES, given, strict=True))
+    named = FusedOperands(*given)._asdict()
     for name in ("scale_a", "scale_b"):
         if named[name] is not None and not isinstance(named[name], Tensor):
             alpha, named[name] = alpha * as_number(name, named[name], _OR_A_SCALE), None
@@ -69,11 +85,11 @@ def product(
     form: Any = None,
     expected_rows: Any = None,
 ) -> Any:
-    """`operands` are a, b, out, scale_a, scale_b, c and bias, as the caller has passed them.
+    """`operands` are in the order of `Operands`, as the caller has passed them.
 
     `options` are out_dtype, activation, fast_accum, config and quantize.
     """
-    given, (*plain, quantize) = _operands(*operands, routing), options  # type: ignore[call-arg]
+    given, (*plain, quantize) = _operands(operands, routing), options
     if type(alpha) is type(beta) is float and (beta or operands[5] is None):
         power, factor = (0, alpha) if alpha == 1.0 else split_alpha(alpha, None)
         if done := FUSED.repeat(given, (factor, beta), (*plain, power, form, quantize, False, expected_rows)):
@@ -93,7 +109,7 @@ def dense(gemm: Callable[..., Any], operands: tuple[Any, ...], alpha: Any, beta:
         squeezed = tuple(x.squeeze(-2) for x in result) if type(result) is tuple else result.squeeze(-2)
         return squeezed if out is None else out
     if isinstance(a, Tensor) and a.dtype in _WIDE_TYPES and options[-1] is None:
-        return _in_two_products(gemm, *_normalize(_operands(*operands, (None,) * 3), alpha, beta, None), options)  # type: ignore[call-arg]
+        return _in_two_products(gemm, *_normalize(_operands(operands), alpha, beta, None), options)
     return product(operands, (None, None, None), alpha, beta, options)
 
 
@@ -117,7 +133,7 @@ def preview(target: Target, a: Any, b: Any, offsets: Any = None, **keywords: Any
     get, counts = keywords.get, keywords.get("counts")
     form = "counts" if counts is not None else "offsets" if offsets is not None else None
     routing = offsets if counts is None else counts, get("gather"), get("row_weights")
-    given = _operands(a, b, get("out"), get("scale_a"), get("scale_b"), get("c"), get("bias"), routing)
+    given = _operands((a, b, *map(get, NAMES[2:])), routing)
     tensors, alpha, _ = _normalize(given, get("alpha", 1.0), get("beta", 1.0), get("quantize"))
     options = FusedOptions(**{name: keywords[name] for name in FusedOptions._fields if name in keywords})
     options, replaced = options._replace(alpha_power=split_alpha(alpha, None)[0], form=form), list[str]()  # type: ignore[arg-type]

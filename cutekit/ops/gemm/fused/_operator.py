@@ -10,6 +10,7 @@ from torch import Tensor
 from cutekit._kernels.gemm.operands import FUSED_NAMES, FusedOperands
 from cutekit.ops._dispatcher import Args, Rules, TorchOperator
 from cutekit.ops._tensors import FP8_TYPES, NO_FP8_GRADIENT
+from cutekit.ops.gemm._derivatives import COVERED
 from cutekit.ops.gemm._operator import NAMED, as_names, split_alpha
 from cutekit.ops.gemm.fused import _derivatives
 from cutekit.ops.gemm.fused._checks import FusedOptions, check_fused
@@ -63,8 +64,9 @@ def call(tensors: FusedOperands, alpha: float, beta: float, options: FusedOption
 def _why_no_gradient(tensors: FusedOperands, activation: Any, quantize: str | None) -> str | None:
     if tensors.a.dtype in FP8_TYPES or quantize:
         return NO_FP8_GRADIENT
-    if tensors.scale_a is not None or tensors.scale_b is not None:
-        return "A product has no gradient when it is given a tensor as scale_a or scale_b. Detach the inputs."
+    for name, x in tensors.terms._asdict().items():
+        if x is not None and name not in COVERED:
+            return f"A product has no gradient when it is given the tensor {name}. Detach the inputs."
     if callable(activation):
         return "A product has no gradient for a DSL function. Use a named activation, or detach the inputs."
     return None
