@@ -29,11 +29,12 @@ from cutekit.ops.gemm.heuristics import _sm90_model as model
 from cutekit.ops.gemm.heuristics import kernel_for
 from cutekit.ops.gemm.heuristics._sm90 import candidates
 from cutekit.runtime import compile_all, target_for
+from cutekit.runtime._occupancy import typical_occupancy
 from cutekit.runtime._tune import capture, race
 
 TIMINGS = Path(__file__).parent / "timings" / "gemm_h100.csv"
 COLUMNS = "kind,m,n,k,rows,columns,tile_k,ctas_m,ctas_n,warpgroups,pingpong,swap,splits,in_cluster,microseconds"
-SM_COUNT = 132
+H100 = typical_occupancy("sm90", 132)
 FAVOURITES = 20
 ROTATED_BYTES = 150e6
 TUNED_WEIGHT = 10
@@ -90,7 +91,7 @@ def problem_of(case: Case) -> Problem:
 
 
 def favourites(problem: Problem) -> list[Config]:
-    ranked = sorted(candidates(problem, SM_COUNT, whole_menu=True), key=lambda candidate: candidate.microseconds)
+    ranked = sorted(candidates(problem, H100, whole_menu=True), key=lambda candidate: candidate.microseconds)
     return [candidate.config for candidate in ranked[:FAVOURITES]]
 
 
@@ -126,7 +127,7 @@ def measure(path: str, seconds: float) -> None:
     with open(path, "w") as file:
         print(COLUMNS, file=file)
         for case in itertools.takewhile(lambda _: time.monotonic() < end, ranked):
-            launches = {config: tma_launch(problems[case], config, SM_COUNT) for config in ranked[case]}
+            launches = {config: tma_launch(problems[case], config, H100) for config in ranked[case]}
             for c, microseconds in time_case(case, launches).items():
                 fields = c and (
                     *c.tile,
@@ -172,7 +173,7 @@ def fit(timings: dict[Case, dict[Config, float]]) -> None:
         return operation.reduceat(values, starts)[groups]
 
     def expect(logs: np.ndarray) -> np.ndarray:
-        return model.estimate(model.Kernels(*fields), m, splits, in_cluster, SM_COUNT, model.Rates(*np.exp(logs)))[0]
+        return model.estimate(model.Kernels(*fields), m, splits, in_cluster, H100, model.Rates(*np.exp(logs)))[0]
 
     def residuals(logs: np.ndarray) -> np.ndarray:
         """The clock differs from shape to shape, so what counts is the order within each, most among the fastest."""

@@ -138,7 +138,7 @@ def fit(path: str) -> None:
             timed.append((Product(*fields), problem_of(Product(*fields)), configs, np.array([t for _, t in rows])))
 
     def expected(problem: Any, configs: list[Config], rates: _menu.Rates) -> np.ndarray:
-        return np.array([_menu.estimate(problem, config, H100.sm_count, rates).microseconds for config in configs])
+        return np.array([_menu.estimate(problem, config, H100.occupancy, rates).microseconds for config in configs])
 
     def residuals(logs: np.ndarray) -> np.ndarray:
         found = [0.01 * (logs - np.log(_menu.RATES))]

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import tempfile
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -14,6 +15,7 @@ import torch
 from cutekit._architectures import ARCHITECTURES, family_of
 from cutekit.runtime._artifact import Artifact
 from cutekit.runtime._compile import _TRACING, Kernel, compile_kernel
+from cutekit.runtime._occupancy import Occupancy, ask_driver, typical_occupancy
 
 _CUDA_VERSION = 13000
 _empty_on_current_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)  # private, so it may go
@@ -46,6 +48,11 @@ class Target:
         self.name = name
         self._index = device.index if device.type == "cuda" else None
         self._functions: dict[Kernel, Callable[..., None]] = {}
+
+    @functools.cached_property
+    def occupancy(self) -> Occupancy:
+        """How many clusters run at once. A GPU's driver is asked, once; a stand-in answers as a typical card."""
+        return typical_occupancy(self.family, self.sm_count)
 
     def load(self, kernel: Kernel) -> Callable[..., None]:
         """The kernel's host function, compiled and linked on first use."""
@@ -112,6 +119,21 @@ class Target:
         self.launch(function, (*tensors, scratch), *args, 0 if scratch is None else scratch.data_ptr())
 
 
+class _Gpu(Target):
+    @functools.cached_property
+    def occupancy(self) -> Occupancy:
+        from cuda.bindings import runtime
+
+        try:
+            with torch.cuda.device(self._index):
+                runtime.cudaSetDevice(self._index)  # A new thread has no context yet.
+                return ask_driver(self.sm_count)
+        except OSError as error:  # as where the driver's PTX compiler is missing or switched off
+            cause = f"The driver did not say how many clusters fit on {self.name}: {error}."
+            warnings.warn(f"{cause} cutekit assumes a typical card, so some products may be slower.", stacklevel=1)
+            return typical_occupancy(self.family, self.sm_count)
+
+
 @contextlib.contextmanager
 def use_target(target: Target, all_threads: bool = False) -> Iterator[Target]:
     """Sends this thread's calls on tensors of `target.device` to `target`, or every thread's that has no other."""
@@ -161,7 +183,7 @@ def _gpu(device: torch.device) -> Target:
         )
     if 0 < (driver := _driver_cuda_version()) < _CUDA_VERSION:  # A CUDA 12 build of torch runs on such a driver.
         raise DeviceError(_old_driver(driver))
-    return Target(device, arch, card.multi_processor_count, card.name)
+    return _Gpu(device, arch, card.multi_processor_count, card.name)
 
 
 def _why_no_gpu() -> str:

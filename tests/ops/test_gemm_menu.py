@@ -14,6 +14,7 @@ from cutekit.runtime import Target, compile_kernel, use_target
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 TARGETS = [Target(torch.device("meta"), "sm_90a", 132, "H100"), Target(torch.device("meta"), "sm_100a", 148, "B200")]
+H100 = TARGETS[0].occupancy
 
 
 def empty(*shape, dtype=BF16):
@@ -45,10 +46,10 @@ def test_a_sweep_of_m_needs_at_most_a_dozen_kernels(target, n, k):
     "shape", [(1, 1, 16), (40, 300, 65536), (300, 40, 4096), (700, 900, 8192), (5000, 9000, 1024)], ids=str
 )
 def test_every_candidate_can_launch_within_the_stated_workspace(shape, sm_count):
-    m, n, _ = shape
+    (m, n, _), card = shape, Target(torch.device("meta"), "sm_90a", sm_count, "any").occupancy
     for p in (problem(*shape), problem(*shape, out=empty(n, m).T), problem(*shape, E4M3, block_scaled=True)):
-        for config, microseconds, _ in _sm90.candidates(p, sm_count):
-            workspace = tma_launch(p, config, sm_count).workspace_bytes
+        for config, microseconds, _ in _sm90.candidates(p, card):
+            workspace = tma_launch(p, config, card).workspace_bytes
             assert microseconds > 0 and workspace <= max(sm_count, 2) * 192 * 192 * 4
 
 
@@ -93,7 +94,7 @@ def test_every_hopper_fp8_kernel_is_right_on_the_card(config):
 )
 def test_the_largest_tile_offered_for_an_epilogue_does_not_spill(given):
     p = problem(512, 512, 512, **given)
-    offered = [kernel(p, candidate.config) for candidate in _sm90.candidates(p, 132, whole_menu=True)]
+    offered = [kernel(p, candidate.config) for candidate in _sm90.candidates(p, H100, whole_menu=True)]
     assert compile_kernel(max(offered, key=lambda k: k.accumulator_registers), "sm_90a").stack_bytes == 0
 
 
@@ -109,12 +110,12 @@ def test_the_largest_tile_offered_for_an_epilogue_does_not_spill(given):
 )
 def test_a_grid_is_padded_or_cut_to_what_the_gpcs_hold(shape, cluster, ctas):
     p, config = problem(*shape, 4096), _sm90.Config((64, 48), warpgroups=1, cluster=cluster)
-    assert tma_launch(p, config, 132).params.ctas == ctas
+    assert tma_launch(p, config, H100).params.ctas == ctas
 
 
 def test_wide_tiles_are_swapped_only_if_tma_can_store_them_and_no_block_scales_apply():
     def stores(p):
-        offered = [candidate.config for candidate in _sm90.candidates(p, 132, whole_menu=True)]
+        offered = [candidate.config for candidate in _sm90.candidates(p, H100, whole_menu=True)]
         return {kernel(p, config).spec.epilogue.store for config in offered if config.tile[1] > 64}
 
     shape = 328, 5888, 1024

@@ -7,6 +7,7 @@ from products import error, normal
 
 import cutekit
 from cutekit import gemm_sm90, gemm_sm100
+from cutekit.runtime import Target
 
 E4M3 = torch.float8_e4m3fn
 SIZES = [3, 0, 150, 70, 0, 60]  # 17 of the 300 rows are left over.
@@ -64,7 +65,7 @@ def test_a_nan_stays_in_its_group_and_unused_rows_become_zeros(device):
 
 def test_tiles_handed_out_by_a_counter(device, monkeypatch):
     target = cutekit.runtime.target_for(device)
-    monkeypatch.setattr(target, "sm_count", 4)
+    monkeypatch.setattr(target, "occupancy", Target(device, target.arch, 4, "four SMs").occupancy)
     a, b, offsets = normal(500, 72, device=device), experts(device, k=72), ends_of([3, 0, 300, 70, 0, 127], device)
     config = config_for(device, WIDE)
     assert cutekit.ops.gemm.fused.preview(target, a, b, offsets, config=config)[0].launch.workspace_bytes

@@ -39,7 +39,7 @@ def _prepare(tensors: Operands, options: tuple[Convolution, Any, Any], target: T
     if config is None:  # Of the whole menu, since the pixels must lie along a tile's rows.
         offered = (candidate.config for candidate in heuristics.candidates(problem, target, whole_menu=True))
         config = next(x for x in offered if not x.swap and depth % (x.tile_k or _STEP) == 0)
-    launch = tma_launch(problem, config, target.sm_count)
+    launch = tma_launch(problem, config, target.occupancy)
     kernel = conv_kernel(launch.kernel, convolution.rank)
     image, taps = (load.plan for load in kernel.loads)
     extents = {

@@ -68,7 +68,7 @@ def select(tensors: Operands, options: Options, target: Target) -> Selection:
     elif config is None:
         ranked = heuristics.candidates(problem, target)
         config = ranked[0].config
-    return Selection(problem, out, (), config, tma_launch(problem, config, target.sm_count), ranked)
+    return Selection(problem, out, (), config, tma_launch(problem, config, target.occupancy), ranked)
 
 
 def _autotune(problem: Problem, tensors: Operands, out: NewTensor, target: Target) -> GemmConfig:
@@ -78,7 +78,7 @@ def _autotune(problem: Problem, tensors: Operands, out: NewTensor, target: Targe
     def runs() -> list[Any]:
         touched = tensors._replace(out=target.empty(*out))
         addresses = [0 if x is None else x.data_ptr() for x in touched]
-        starts = [tma_launch(problem, config, target.sm_count).load(target) for config in configs]
+        starts = [tma_launch(problem, config, target.occupancy).load(target) for config in configs]
         return [functools.partial(start, touched, addresses, (1.0, 1.0)) for start in starts]
 
     activation = getattr(problem.activation, "__qualname__", problem.activation)

@@ -12,18 +12,19 @@ from cutekit.device.sync import MAX_CLUSTER
 from cutekit.device.tma import EVICT_FIRST, EVICT_NORMAL, MapExtents
 from cutekit.ops._call_path import Launch
 from cutekit.ops.gemm._problem import Problem, View
-from cutekit.ops.gemm.heuristics import OVERLAP_STEP, count_slots, is_padded, kernel_for
+from cutekit.ops.gemm.heuristics import OVERLAP_STEP, is_padded, kernel_for
+from cutekit.runtime import Occupancy
 
 _STREAMED_PREFETCH_BYTES = 96 * 1024  # for each CTA
 _SHARED_PREFETCH_STEPS = 4
 _PANEL_ROWS = 2048
 
 
-def tma_launch(problem: Problem, config: GemmConfig, sm_count: int) -> Launch:
+def tma_launch(problem: Problem, config: GemmConfig, occupancy: Occupancy) -> Launch:
     """The launch of the architecture's own kernel. Nothing is compiled yet."""
     problem = problem.transposed() if config.swap else problem
     kernel = kernel_for(problem, config)
-    return launch_of(problem, kernel, *gemm_params(problem, config, kernel, sm_count), swap=config.swap)
+    return launch_of(problem, kernel, *gemm_params(problem, config, kernel, occupancy), swap=config.swap)
 
 
 def launch_of(problem: Problem, kernel: Any, params: Any, workspace_bytes: int, swap: bool) -> Launch:
@@ -41,13 +42,15 @@ def kernel_strides(problem: Problem) -> Any:
     return problem.views._make(Strides(*byte_strides(view, 2)[:4]) for view in problem.views)
 
 
-def gemm_params(problem: Problem, config: GemmConfig, kernel: GemmKernel, sm_count: int) -> tuple[GemmParams, int]:
+def gemm_params(
+    problem: Problem, config: GemmConfig, kernel: GemmKernel, occupancy: Occupancy
+) -> tuple[GemmParams, int]:
     """The kernel's params, and the bytes of workspace that it needs."""
     cluster = kernel.cluster
     extents = config.tile[0] * cluster.shape[0], kernel.out_columns * cluster.shape[1]
     tiles = -(-problem.m // extents[0]), -(-problem.n // extents[1])
     batches, k_tiles = (problem.batches[0], problem.batches[1]), -(-problem.k // kernel.tile_k)
-    slots = int(count_slots(cluster.size, sm_count * kernel.ctas_per_sm))
+    slots = int(occupancy.clusters(cluster.size, kernel.ctas_per_sm))
     splits = min(config.splits, k_tiles)
     in_cluster = config.reduce_in == "cluster" and splits > 1
     if in_cluster and (not kernel.can_reduce_in_cluster or splits > MAX_CLUSTER):
@@ -67,8 +70,8 @@ def gemm_params(problem: Problem, config: GemmConfig, kernel: GemmKernel, sm_cou
     read_once = tiles[1] == 1 < tiles[0], tiles[0] == 1 < tiles[1]
     policies = [EVICT_FIRST if once else EVICT_NORMAL for once in read_once]
     ctas = schedule.items if in_cluster else min(schedule.items, slots) * cluster.size
-    if is_padded(ctas, splits, min(problem.m, problem.n), sm_count):
-        ctas = int(count_slots(cluster.size, sm_count)) * cluster.size
+    if is_padded(ctas, splits, min(problem.m, problem.n), occupancy.sm_count):
+        ctas = int(occupancy.clusters(cluster.size)) * cluster.size
     strides = kernel_strides(problem)
     params = GemmParams(
         problem.m,

@@ -127,7 +127,7 @@ def install(patches: Patches, gpu: EmulatedDevice) -> None:
         return _Loaded(function) if module.enable_tvm_ffi else function
 
     def most_clusters(_: Any, cluster_size: int, stream: Any = None) -> int:
-        return max(1, gpu.sm_count // cluster_size)
+        return int(gpu.occupancy.clusters(cluster_size)) if cluster_size <= 8 else max(1, gpu.sm_count // cluster_size)
 
     patches.enter_context(_dsl.compiling_for(gpu.arch))
     patches.callback(CuTeDSL._get_dsl().jit_cache.clear)  # It holds functions that are linked to one side or the other.

@@ -66,7 +66,7 @@ def select(tensors: FusedOperands, options: FusedOptions, target: Target) -> Sel
         return Selection(problem, new, stand_ins)
     ranked = [] if config else _menu.candidates(problem, target)
     config = config or ranked[0].config
-    launch = fused_launch(problem, config, tensors, checked.views, options.form != "offsets", target.sm_count)
+    launch = fused_launch(problem, config, tensors, checked.views, options.form != "offsets", target.occupancy)
     return Selection(problem, new, None, config, launch, ranked)
 
 

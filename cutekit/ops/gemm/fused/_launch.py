@@ -14,7 +14,8 @@ from cutekit.ops._call_path import Launch
 from cutekit.ops.gemm._launch import gemm_params, kernel_strides, launch_of
 from cutekit.ops.gemm._problem import View
 from cutekit.ops.gemm.fused._problem import FusedProblem
-from cutekit.ops.gemm.heuristics import count_slots, kernel_for
+from cutekit.ops.gemm.heuristics import kernel_for
+from cutekit.runtime import Occupancy
 
 _PANEL_ROWS = 2048
 _COUNTER_BYTES = 16
@@ -28,7 +29,7 @@ def fused_launch(
     given: FusedOperands,
     views: FusedOperands,
     has_counts: bool,
-    sm_count: int,
+    occupancy: Occupancy,
 ) -> Launch:
     """`given` are the caller's tensors, and `views` the same split into halves."""
     if config.swap or config.splits > 1:
@@ -37,9 +38,9 @@ def fused_launch(
         )
     kernel, strides = kernel_for(problem, config), kernel_strides(problem)
     if problem.ragged:
-        params, workspace = _grouped_params(problem, kernel, given, has_counts, sm_count)
+        params, workspace = _grouped_params(problem, kernel, given, has_counts, occupancy)
     else:
-        params, workspace = gemm_params(problem, config, kernel, sm_count)
+        params, workspace = gemm_params(problem, config, kernel, occupancy)
     fused = FusedParams(params, strides.row_weights, strides.out_scale, *_gather_params(given, strides))
     launch = launch_of(problem, kernel, fused, workspace, swap=False)
     # The up half of a [gate | up] tensor has the whole tensor's address, and an offset.
@@ -76,7 +77,7 @@ def _gather_params(given: FusedOperands, strides: FusedOperands) -> tuple[Stride
 
 
 def _grouped_params(
-    problem: FusedProblem, kernel: Any, given: FusedOperands, has_counts: bool, sm_count: int
+    problem: FusedProblem, kernel: Any, given: FusedOperands, has_counts: bool, occupancy: Occupancy
 ) -> tuple[GemmParams, int]:
     cluster, groups, limit = kernel.cluster, problem.batches[1], problem.limit
     rows, columns = kernel.config.tile[0] * cluster.shape[0], kernel.out_columns * cluster.shape[1]
@@ -86,7 +87,7 @@ def _grouped_params(
     usual = most if problem.ragged == "k" else min(most, problem.expected // rows + groups // 2)
     if most * tiles_n >= 2**30:
         raise ValueError(f"This product may have {most * tiles_n} tiles, and the limit is 2^30. Split it.")
-    slots = int(count_slots(cluster.size, sm_count * kernel.ctas_per_sm))
+    slots = int(occupancy.clusters(cluster.size, kernel.ctas_per_sm))
     panel = min(kernel.config.panel or max(1, _PANEL_ROWS // rows), tiles_m)
     k_tiles, clears = -(-problem.k // kernel.tile_k), given.out is None
     schedule = GroupSchedule(

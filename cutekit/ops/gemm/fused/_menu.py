@@ -10,8 +10,8 @@ from cutekit import gemm_sm90, gemm_sm100
 from cutekit._kernels.gemm.base import GemmConfig
 from cutekit.device.mma import WGMMA_ROWS
 from cutekit.ops.gemm.fused._problem import FusedProblem
-from cutekit.ops.gemm.heuristics import Candidate, count_slots, kernel_for
-from cutekit.runtime import Target
+from cutekit.ops.gemm.heuristics import Candidate, kernel_for
+from cutekit.runtime import Occupancy, Target
 
 _DOWN, _ACROSS = (2, 1), (1, 2)
 _Hopper = gemm_sm90.Config
@@ -75,7 +75,7 @@ def _blackwell(problem: FusedProblem) -> list[GemmConfig]:
 
 def candidates(problem: FusedProblem, target: Target) -> list[Candidate]:
     """The menu with each entry's expected time, best first."""
-    found = (estimate(problem, config, target.sm_count) for config in menu(problem, target))
+    found = (estimate(problem, config, target.occupancy) for config in menu(problem, target))
     return sorted(found, key=lambda candidate: candidate.microseconds)
 
 
@@ -93,13 +93,13 @@ def _groups(problem: FusedProblem, rows: int) -> tuple[float, float, float, floa
     return busy, max(1.0, each / rows + 0.5), WGMMA_ROWS * max(1.0, each / WGMMA_ROWS + 0.5), problem.k
 
 
-def estimate(problem: FusedProblem, config: Any, sm_count: int, rates: Rates = RATES) -> Candidate:
+def estimate(problem: FusedProblem, config: Any, occupancy: Occupancy, rates: Rates = RATES) -> Candidate:
     """The expected time of one configuration."""
     (rows, columns), (ctas_m, ctas_n), size = config.tile, config.cluster, problem.a.element_bytes
     products, tiles_m, multiplied, depth = _groups(problem, rows * ctas_m)
     width, steps = problem.n * problem.halves, max(1.0, depth * size / 128)
     tiles = products * tiles_m * -(-width // (columns * ctas_n))
-    slots = int(count_slots(ctas_m * ctas_n, sm_count))
+    slots = int(occupancy.clusters(ctas_m * ctas_n))
     is_even = problem.ragged is None or problem.ragged == "m" and tiles_m == 1
     waves = math.ceil(tiles / slots) if is_even else max(1.0, tiles / slots + 0.5)
     real_rows = problem.expected / products if problem.ragged == "m" else problem.m

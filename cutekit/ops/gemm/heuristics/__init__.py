@@ -4,10 +4,10 @@ from typing import Any
 
 from cutekit.ops.gemm._problem import Problem
 from cutekit.ops.gemm.heuristics import _sm90, _sm100
-from cutekit.ops.gemm.heuristics._common import OVERLAP_STEP, Candidate, count_slots, is_padded, kernel_for
+from cutekit.ops.gemm.heuristics._common import OVERLAP_STEP, Candidate, is_padded, kernel_for
 from cutekit.runtime import Target
 
-__all__ = ["OVERLAP_STEP", "Candidate", "candidates", "config_type", "count_slots", "is_padded", "kernel_for"]
+__all__ = ["OVERLAP_STEP", "Candidate", "candidates", "config_type", "is_padded", "kernel_for"]
 
 _MODELS = {"sm90": _sm90, "sm100": _sm100}  # Each has a `Config`, and `candidates`.
 
@@ -19,5 +19,5 @@ def config_type(target: Target) -> Any:
 
 def candidates(problem: Problem, target: Target, whole_menu: bool = False) -> list[Candidate]:
     """The configurations worth considering, best first. Every M gets the same dozen kernels, or `whole_menu`."""
-    found = _MODELS[target.family].candidates(problem, target.sm_count, whole_menu)
+    found = _MODELS[target.family].candidates(problem, target.occupancy, whole_menu)
     return sorted(found, key=lambda candidate: candidate.microseconds)

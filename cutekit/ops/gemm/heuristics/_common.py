@@ -4,8 +4,6 @@ import dataclasses
 import functools
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from cutekit._kernels.gemm.base import GemmConfig, GemmKernel, GemmSpec
 from cutekit.ops.gemm._problem import Problem
 
@@ -31,11 +29,6 @@ def _kernel(spec: GemmSpec, config: GemmConfig) -> GemmKernel:
     """Configs that differ only in run-time values share one kernel, and so its plans."""
     compiled = dataclasses.replace(config, swap=False, splits=1, reduce_in="workspace", panel=None)
     return config._kernel(spec) if config == compiled else _kernel(spec, compiled)
-
-
-def count_slots(size: Any, sm_count: int) -> Any:
-    """Clusters of `size` CTAs that run at once. Each must fit in one GPC, so those beyond pairs leave SMs idle."""
-    return np.maximum(1, (sm_count - (size > 2) * (sm_count // 11)) // size - (size == 3))
 
 
 def is_padded(ctas: Any, splits: Any, shorter_side: Any, sm_count: int) -> Any:

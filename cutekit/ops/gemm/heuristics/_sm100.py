@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from cutekit.device.sync import MAX_CLUSTER
 from cutekit.gemm_sm100 import Config
 from cutekit.ops.gemm._problem import Problem
-from cutekit.ops.gemm.heuristics._common import STAGE_BYTES, Candidate, count_slots, count_steps, kernel_for
+from cutekit.ops.gemm.heuristics._common import STAGE_BYTES, Candidate, count_steps, kernel_for
+from cutekit.runtime import Occupancy
 
 # Each rate is for a microsecond.
 _FLOPS_PER_SM = 2.25e9 / 148  # on 16-bit operands; FP8 doubles it, and so does the depth of a stage
@@ -33,7 +34,7 @@ MENU = (
 )
 
 
-def candidates(problem: Problem, sm_count: int, whole_menu: bool = False) -> Iterator[Candidate]:
+def candidates(problem: Problem, occupancy: Occupancy, whole_menu: bool = False) -> Iterator[Candidate]:
     """Each kernel of the menu that suits the problem, with each useful way to split K. There are under a dozen."""
     for listed in MENU:
         is_narrow = listed.swap
@@ -42,25 +43,25 @@ def candidates(problem: Problem, sm_count: int, whole_menu: bool = False) -> Ite
         seen = problem.transposed() if config.swap else problem
         if is_narrow and seen.n > 2 * config.tile[1] or kernel_for(seen, config).may_spill:
             continue
-        tiles, slots = _tiles_and_slots(seen, config, sm_count)
+        tiles, slots = _tiles_and_slots(seen, config, occupancy)
         for splits in _SPLITS:
             if splits == 1 or 0 < tiles % slots * splits <= slots and 2 * splits <= count_steps(problem):
-                # A cluster must fit in one GPC, so large ones leave some SMs idle.
-                in_cluster = config.cluster == (1, 1) and 1 < splits <= MAX_CLUSTER and tiles * splits <= slots * 7 / 8
+                fits = 1 < splits <= MAX_CLUSTER and tiles <= occupancy.clusters(splits)
+                in_cluster = config.cluster == (1, 1) and fits
                 split = dataclasses.replace(config, splits=splits, reduce_in="cluster" if in_cluster else "workspace")
-                yield _estimate(seen, split, sm_count)
+                yield _estimate(seen, split, occupancy)
 
 
-def _tiles_and_slots(problem: Problem, config: Config, sm_count: int) -> tuple[int, int]:
+def _tiles_and_slots(problem: Problem, config: Config, occupancy: Occupancy) -> tuple[int, int]:
     """Tiles of a whole cluster, in a problem already transposed if `config` says so, and how many run at once."""
     rows, columns = (extent * ctas for extent, ctas in zip(config.tile, config.cluster, strict=True))
     tiles = -(-problem.m // rows) * -(-problem.n // columns) * problem.batch_count
-    return tiles, int(count_slots(math.prod(config.cluster), sm_count))
+    return tiles, int(occupancy.clusters(math.prod(config.cluster)))
 
 
-def _estimate(problem: Problem, config: Config, sm_count: int) -> Candidate:
+def _estimate(problem: Problem, config: Config, occupancy: Occupancy) -> Candidate:
     (rows, columns), (ctas_m, ctas_n), steps = config.tile, config.cluster, count_steps(problem)
-    tiles, slots = _tiles_and_slots(problem, config, sm_count)
+    tiles, slots = _tiles_and_slots(problem, config, occupancy)
     waves, rest = divmod(tiles, slots)
     own_steps = waves * steps + bool(rest) * -(-steps // config.splits)
     operands = (problem.m + problem.n) * problem.k * problem.a.element_bytes

@@ -8,8 +8,10 @@ import numpy as np
 
 from cutekit.gemm_sm90 import Config
 from cutekit.ops.gemm._problem import Problem
-from cutekit.ops.gemm.heuristics._common import Candidate, count_slots, kernel_for
+from cutekit.ops.gemm.heuristics._common import Candidate, kernel_for
 from cutekit.ops.gemm.heuristics._sm90_model import LIMITS, Kernels, estimate
+from cutekit.runtime import Occupancy
+from cutekit.runtime._occupancy import typical_occupancy
 
 _DOWN, _ACROSS, _SQUARE = (2, 1), (1, 2), (2, 2)
 _KERNELS_FOR_ALL_M = 12
@@ -72,19 +74,19 @@ MENUS = {
 }
 
 
-def _ways(kernels: Kernels, m: np.ndarray, sm_count: int) -> tuple[np.ndarray, np.ndarray]:
+def _ways(kernels: Kernels, m: np.ndarray, occupancy: Occupancy) -> tuple[np.ndarray, np.ndarray]:
     """The splits to try: none; two ways within a cluster; and a few through the workspace. An impossible one is 1."""
-    tiles, slots = kernels.tiles(m), count_slots(kernels.ctas, sm_count)
+    tiles, slots = kernels.tiles(m), occupancy.clusters(kernels.ctas)
     most = np.clip(slots // np.where(tiles % slots, tiles % slots, slots), 1, np.maximum(1, kernels.steps // 4))
     within = [np.where((kernels.ctas == 1) & (tiles < slots), np.minimum(most, count), 1) for count in (2, 4)]
     splits = np.concatenate([np.ones_like(most), *within, most, np.ceil(most / 2), np.minimum(most, 4)], axis=-1)
     return splits, np.isin(np.arange(splits.shape[-1]), (1, 2))
 
 
-def _dozen(problem: Problem, menu: tuple[Config, ...], sm_count: int) -> tuple[Config, ...]:
+def _dozen(problem: Problem, menu: tuple[Config, ...], occupancy: Occupancy) -> tuple[Config, ...]:
     """Greedily picks the kernels that together give the least geometric mean time over the typical values of M."""
     kernels, m = Kernels.of(problem, menu), _TYPICAL_M.astype(float)[:, None, None]
-    times, _ = estimate(kernels, m, *_ways(kernels, m, sm_count), sm_count)
+    times, _ = estimate(kernels, m, *_ways(kernels, m, occupancy), occupancy)
     logs, chosen = np.log(times.min(-1)), list[int]()
     best = np.full((len(logs), 1), np.inf)
     for _ in range(_KERNELS_FOR_ALL_M):
@@ -107,7 +109,7 @@ def _is_narrow(config: Config) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _offered(problem: Problem, sm_count: int, whole_menu: bool) -> tuple[tuple[Config, ...], Kernels]:
+def _offered(problem: Problem, occupancy: Occupancy, whole_menu: bool) -> tuple[tuple[Config, ...], Kernels]:
     """The kernels that suit a problem whose M has been made a typical one, and what the model needs of them."""
     transposed = problem.out.is_column_major
     upright = problem.transposed() if transposed else problem
@@ -116,7 +118,7 @@ def _offered(problem: Problem, sm_count: int, whole_menu: bool) -> tuple[tuple[C
     oriented = _oriented(problem.a.element_bytes, transposed, problem.n <= _NARROW, can_swap)
     seen = problem, problem.transposed()
     menu = tuple(c for c in oriented if not kernel_for(seen[c.swap], c).may_spill)
-    menu = menu if whole_menu else _dozen(problem, menu, sm_count)
+    menu = menu if whole_menu else _dozen(problem, menu, occupancy)
     return menu, Kernels.of(problem, menu)
 
 
@@ -125,19 +127,20 @@ def _split(config: Config, splits: int, in_cluster: bool) -> Config:
     return dataclasses.replace(config, splits=splits, reduce_in="cluster" if in_cluster else "workspace")
 
 
-def candidates(problem: Problem, sm_count: int, whole_menu: bool = False) -> Iterator[Candidate]:
+def candidates(problem: Problem, occupancy: Occupancy, whole_menu: bool = False) -> Iterator[Candidate]:
     """Each useful split of the dozen kernels that suit this N and K. They are the same for every M."""
     # Along a column-major output, whether M ends on 16 bytes decides how it is stored.
     typical_m = int(_TYPICAL_M[-1]) + problem.out.is_column_major * bool(problem.m * problem.out.element_bytes % 16)
-    menu, kernels = _offered(dataclasses.replace(problem, m=typical_m), sm_count, whole_menu)
+    typical_card = typical_occupancy("sm90", occupancy.sm_count)  # so that a cache warmed without a GPU serves any
+    menu, kernels = _offered(dataclasses.replace(problem, m=typical_m), typical_card, whole_menu)
     m = np.array(problem.m, float)
-    splits, in_cluster = _ways(kernels, m, sm_count)
-    times, limits = estimate(kernels, m, splits, in_cluster, sm_count)
+    splits, in_cluster = _ways(kernels, m, occupancy)
+    times, limits = estimate(kernels, m, splits, in_cluster, occupancy)
     times += _WORKSPACE_TOLL * ((splits > 1) & ~in_cluster)
     tiles = kernels.tiles(m) * kernels.ctas
     for i, listed in enumerate(menu):
         ways = {(int(n), bool(n > 1 and in_cluster[j])): j for j, n in enumerate(splits[i])}
         for (count, is_in_cluster), j in ways.items():
             config = _split(listed, count, is_in_cluster)
-            reason = f"bound by {LIMITS[limits[i, j]]}; its tiles make {tiles[i, 0] / sm_count:.2f} waves"
+            reason = f"bound by {LIMITS[limits[i, j]]}; its tiles make {tiles[i, 0] / occupancy.sm_count:.2f} waves"
             yield Candidate(config, float(times[i, j]), reason)

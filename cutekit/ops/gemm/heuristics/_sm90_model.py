@@ -13,11 +13,11 @@ from cutekit.ops.gemm._problem import Problem
 from cutekit.ops.gemm.heuristics._common import (
     OVERLAP_STEP,
     STAGE_BYTES,
-    count_slots,
     count_steps,
     is_padded,
     kernel_for,
 )
+from cutekit.runtime import Occupancy
 
 LIMITS = ("memory", "the tensor cores", "power", "each SM's requests", "each SM's loads", "L2", "the stores")
 _STORE_SLOWDOWN = {"tma": 1, "columns": 1, "rows": 2, "scatter": 6}
@@ -165,17 +165,17 @@ def _mma_step(k: Kernels, rates: Rates) -> np.ndarray:
 
 
 def estimate(
-    k: Kernels, m: np.ndarray, splits: np.ndarray, in_cluster: np.ndarray, sm_count: int, rates: Rates = RATES
+    k: Kernels, m: np.ndarray, splits: np.ndarray, in_cluster: np.ndarray, occupancy: Occupancy, rates: Rates = RATES
 ) -> tuple[np.ndarray, np.ndarray]:
     """The expected microseconds if M were `m`, and the index of the limit that decides them."""
-    tiles, slots, area = k.tiles(m), count_slots(k.ctas, sm_count), k.rows * k.columns
+    tiles, slots, area = k.tiles(m), occupancy.clusters(k.ctas), k.rows * k.columns
     waves, rest = np.divmod(tiles, slots)
-    last_waves = np.ceil(np.where(in_cluster, rest / count_slots(splits, sm_count), rest * splits / slots))
+    last_waves = np.ceil(np.where(in_cluster, rest / occupancy.clusters(splits), rest * splits / slots))
     items, own_steps = waves + last_waves, waves * k.steps + last_waves * np.ceil(k.steps / splits)
     busy, all_steps = np.minimum(tiles * splits, slots) * k.ctas, tiles * k.ctas * k.steps
-    is_paired = 2 * busy > sm_count
-    is_crowded = is_paired & (k.ctas <= 2) & ~is_padded(busy, splits, np.minimum(m, k.n), sm_count)
-    gpc_share = np.where(is_crowded, 1, busy / sm_count)
+    is_paired = 2 * busy > occupancy.sm_count
+    is_crowded = is_paired & (k.ctas <= 2) & ~is_padded(busy, splits, np.minimum(m, k.n), occupancy.sm_count)
+    gpc_share = np.where(is_crowded, 1, busy / occupancy.sm_count)
 
     lines, requests = _requests(k, m, items, rates)
     is_tall = np.greater_equal(*k.extents(m))
@@ -190,10 +190,10 @@ def estimate(
         np.broadcast_arrays(
             streamed * k.steps * STAGE_BYTES * k.batches * rates.operand_byte * (1 + rates.few_sms * ~is_paired),
             own_steps * _mma_step(k, rates),
-            all_steps / sm_count * area * rates.power,
+            all_steps / occupancy.sm_count * area * rates.power,
             own_steps * requests * (1 + rates.neighbour * is_paired),
             own_steps * (k.rows + k.columns) * delivery,
-            all_steps * lines * rates.line * gpc_share * sm_count / busy,
+            all_steps * lines * rates.line * gpc_share * occupancy.sm_count / busy,
             k.pingpong * (items - 1) * (store + rates.pingpong_staging * pieces),
         )
     )
@@ -210,6 +210,6 @@ def estimate(
         + 4 * area * (rates.workspace_tile_byte + rest * splits * k.ctas * rates.workspace_byte)
         + rates.full_registers * k.uses_setmaxnreg
     )
-    lone = k.by_columns * area * rest * k.ctas / sm_count * rates.lone_element
+    lone = k.by_columns * area * rest * k.ctas / occupancy.sm_count * rates.lone_element
     total += np.where(splits == 1, whole, np.where(in_cluster, through_cluster, through_workspace) + lone)
     return total, limits.argmax(0)
