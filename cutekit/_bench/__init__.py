@@ -31,6 +31,7 @@ GROUPS = {
     "float64": "batched",
     "quantize": "quantize",
     "quantize-two-pass": "quantize",
+    "quantize-blocks": "quantize",
     "copy": "copies",
     "conv": "conv",
     "model-prefill": "models",

@@ -1,4 +1,4 @@
-"""Quantisation to e4m3 against a copy of as many bytes, so that the ratio is a share of the copy bandwidth."""
+"""Quantisation against a copy of as many bytes, so that the ratio is a share of the copy bandwidth."""
 
 import functools
 from collections.abc import Iterator
@@ -10,7 +10,8 @@ import cutekit
 from cutekit._bench._measure import OURS, Case, relative_error
 from cutekit._bench.copies import same_bytes
 from cutekit._kernels.gemm.scales import SCALE_BLOCK
-from cutekit.ops._tensors import dtype_name
+from cutekit._kernels.quantize.formats import ATOM_COLUMNS, BLOCK
+from cutekit.ops._tensors import FP4_TYPE, dtype_name
 
 # Rows, columns, type, granularity and whether to transpose.
 _ONE_PASS = [
@@ -25,6 +26,14 @@ _ONE_PASS = [
     *((8192, 8192, torch.bfloat16, blocks, True) for blocks in ("1x128", "128x128")),
 ]
 _TWO_PASSES = [(8192, 8192, torch.bfloat16, "tensor", False), (8192, 8192, torch.bfloat16, "row", True)]
+_SIDE = 8192
+_FP4_SIZES = 0, 0.5, 1, 1.5, 2, 3, 4, 6
+# The recipe, the input's type, and whether the scales are blocked and the input transposed.
+_BLOCK_SCALED = [
+    *((recipe, torch.bfloat16, blocked, False) for recipe in ("mxfp8", "mxfp4", "nvfp4") for blocked in (False, True)),
+    ("mxfp8", torch.float32, True, False),
+    ("mxfp8", torch.bfloat16, True, True),
+]
 
 
 def case(group: str, rows: int, columns: int, dtype: torch.dtype, granularity: str, transpose: bool) -> Case:
@@ -52,6 +61,41 @@ def case(group: str, rows: int, columns: int, dtype: torch.dtype, granularity: s
     )
 
 
+def block_case(recipe: str, dtype: torch.dtype, blocked: bool, transpose: bool, measures: bool = False) -> Case:
+    """Scales count among the bytes. NVFP4 is given its second-level scale, unless it `measures` it in a second read."""
+    moved = int(
+        _SIDE**2 * (dtype.itemsize + {"mxfp8": 1 + 1 / 32, "mxfp4": 1 / 2 + 1 / 32, "nvfp4": 1 / 2 + 1 / 16}[recipe])
+    )
+    given = torch.full((), 6 / (6 * 448), device="cuda") if recipe == "nvfp4" and not measures else None
+
+    def error(result: tuple[Tensor, ...], x: Tensor) -> float:
+        q, scale, *second_level = result
+        if q.dtype == FP4_TYPE:
+            sizes, codes = torch.tensor(_FP4_SIZES, device=q.device), q.view(torch.uint8).int()
+            q = torch.cat([sizes, -sizes])[torch.stack([codes & 15, codes >> 4], -1).flatten(1)]
+        block, factors = BLOCK[dtype_name(scale.dtype)], scale.float()
+        if blocked:
+            factors = factors.view(_SIDE // 128, -1, 32, 4, ATOM_COLUMNS).transpose(1, 3).reshape(_SIDE, -1)
+        restored = q.float() * factors.repeat_interleave(block, 1) * (second_level[0] if second_level else 1)
+        return relative_error(restored, (x.T if transpose else x).double())
+
+    return Case(
+        "quantize-two-pass" if measures else "quantize-blocks",
+        f"{_SIDE}² {dtype_name(dtype)}, {recipe}{', blocked' * blocked}{', transposed' * transpose}",
+        flops=0,
+        bytes=moved,
+        make_inputs=lambda: (torch.randn(_SIDE, _SIDE, dtype=dtype, device="cuda"),),
+        contenders={
+            OURS: lambda x: cutekit.quantize(x, recipe, blocked=blocked, transpose=transpose, tensor_scale=given),
+            "copy": same_bytes(moved),
+        },
+        error=error,
+        tolerance=4e-2 if recipe == "mxfp8" else 0.13,
+    )
+
+
 def cases(all_peers: bool) -> Iterator[Case]:
     yield from (case("quantize", *shape) for shape in _ONE_PASS)
     yield from (case("quantize-two-pass", *shape) for shape in _TWO_PASSES)
+    yield block_case("nvfp4", torch.bfloat16, True, False, measures=True)
+    yield from (block_case(*options) for options in _BLOCK_SCALED)

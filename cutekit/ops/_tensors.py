@@ -10,9 +10,10 @@ import torch
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+FP4_TYPE = torch.float4_e2m1fn_x2
 NO_FP8_GRADIENT = (
-    "cutekit has no gradient through quantize or through FP8 operands. To train, use cutekit.gemm on 16-bit operands. "
-    "To keep a tensor frozen, quantise its detach()."
+    "cutekit has no gradient through quantize or through FP8 operands or FP4 ones. "
+    "To train, use cutekit.gemm on 16-bit operands. To keep a tensor frozen, quantise its detach()."
 )
 _OVERLAP_WORK = 100_000
 

@@ -82,6 +82,8 @@ class Target:
         """`torch.empty_strided` on this device. On the current GPU it skips the dispatcher, as compiled graphs do."""
         if _empty_on_current_gpu and self._index is not None and torch._C._cuda_getDevice() == self._index:
             return _empty_on_current_gpu(shape, strides, dtype)
+        if dtype is torch.float4_e2m1fn_x2:  # In deterministic mode torch would fill it, which it cannot do.
+            return self.empty(shape, strides, torch.uint8).view(dtype)
         return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
 
     def launch(self, function: Callable[..., None], tensors: Sequence[torch.Tensor | None], *args: Any) -> None:

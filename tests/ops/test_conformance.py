@@ -45,6 +45,11 @@ def dequantized_both(x):
     return q.float() * scale + (q_t.float() * scale_t).T
 
 
+def dequantized_blocks(x):
+    q, scale = cutekit.quantize(x, "mxfp8", scale_rounding="up")
+    return q.float() * scale.float().repeat_interleave(32, -1)
+
+
 def quantized_product(a, w):
     q, scale = cutekit.gemm(a, w, quantize="1x128")
     return q.float() * scale
@@ -147,6 +152,7 @@ CASES = {
         flops=2 * 9 * 16 * 32 * 3,
     ),
     "quantize": Case(dequantized, lambda x: x, ((24, 64),), tolerance=4e-2),
+    "quantize blocks": Case(dequantized_blocks, lambda x: x, ((24, 64),), tolerance=4e-2),
     "attention": Case(
         lambda q, k, v: cutekit.attention(q, k, v),
         softmax_attention,

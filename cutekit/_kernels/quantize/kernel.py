@@ -32,7 +32,7 @@ VECTOR = 8  # elements
 class Operands(NamedTuple):
     """The tensors of a call, or their addresses. `maxima` holds each group's amax between two launches.
 
-    The last three are the same for the transposed input, if one pass is to give both.
+    The next three are the same for the transposed input, if one pass is to give both. The last is NVFP4's.
     """
 
     x: Any
@@ -42,6 +42,7 @@ class Operands(NamedTuple):
     q_t: Any = None
     scale_t: Any = None
     maxima_t: Any = None
+    tensor_scale: Any = None
 
 
 class QuantizeParams(NamedTuple):
@@ -59,7 +60,7 @@ class Tiling:
     """Threads form a grid of `warps` (down, across), each of 32 / `lanes_across` by `lanes_across` lanes.
 
     A thread has `height` neighbouring rows, and in each `runs` runs of neighbouring columns. `along` is the mode of
-    the input that it loads 16 bytes of at a time, and then a run is 8 columns; with None, a run is one column.
+    the input that it loads 16 bytes of at a time, and then a run is `wide_run` columns; with None, it is one column.
     """
 
     along: int | None
@@ -67,11 +68,12 @@ class Tiling:
     lanes_across: int
     height: int
     runs: int
+    wide_run: int = VECTOR
 
     @property
     def run(self) -> int:
         """Columns in a run."""
-        return 1 if self.along is None else VECTOR
+        return 1 if self.along is None else self.wide_run
 
     @property
     def threads(self) -> tuple[int, int]:
@@ -91,7 +93,7 @@ class _Word(NamedTuple):
     places: tuple[tuple[int, int], ...]
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     """As (row, column): a CTA's tile, a thread's first element, and the extents that are left from there."""
 
     tile: tuple[Value, Value]
@@ -128,10 +130,23 @@ class Quantize:
     def _shared_bytes(self) -> int:
         return 4 * self.tiling.tile[0] * self.tiling.warps[1] if self.by_row else 4 * WARP
 
+    @property
+    def _counts(self) -> tuple[int, int]:
+        """How many addresses and how many strides the kernel takes."""
+        return 1 + 3 * len(self._orientations), 1 + 2 * len(self._orientations)
+
+    def _group(self, row: int, column: int) -> int:
+        """Which of a thread's groups one of its elements is in."""
+        return row * self.by_row
+
+    def _row(self, index: Value) -> Value:
+        """The row that stands at an index in the grid's order."""
+        return index
+
     def arguments(self) -> tuple[Any, ...]:
         """Examples of the run-time arguments."""
         count = Int32(0)
-        strides = (Strides.example(),) * (1 + 2 * len(self._orientations))
+        strides = (Strides.example(),) * self._counts[1]
         params = QuantizeParams(count, count, strides, (FastDivmod.example(),) * 3, count)
         return example_arguments(Operands, (), params)
 
@@ -139,7 +154,7 @@ class Quantize:
     def __call__(self, *arguments: Any) -> None:
         addresses, _, params, _, stream = Arguments.of(Operands, arguments)
         threads = self.tiling.threads[0] * self.tiling.threads[1]
-        self.kernel(addresses[: 1 + 3 * len(self._orientations)], params).launch(
+        self.kernel(addresses[: self._counts[0]], params).launch(
             grid=(params.ctas, 1, 1),
             block=(threads, 1, 1),
             smem=sum([each._shared_bytes for each in self._orientations]),
@@ -154,26 +169,29 @@ class Quantize:
     kernel.set_name_prefix("cutekit_quantize", remove_cutlass_symbol=True, keep_mangled_name=False)
 
     def _convert_tile(self, at: Operands, params: QuantizeParams) -> None:
+        words, place = self._load_tile(at.x, params)
+        self._convert(words, place, at[1:4], params.strides[1:3], 0)
+        for other in self._orientations[1:]:
+            words = [_Word(bits, tuple(at[::-1] for at in places)) for bits, places in words]
+            place = Place(place.tile[::-1], place.first[::-1], place.left[::-1], place.batch)
+            other._convert(words, place, at[4:7], params.strides[3:], self._shared_bytes)
+
+    def _load_tile(self, x: Value, params: QuantizeParams) -> tuple[list[_Word], Place]:
         tiling, index = self.tiling, cute.arch.block_idx()[0]
         pdl_launch_dependents()
         # The second pass runs backwards, to start on what the first left in L2.
         index, tile_column = params.tiles[0].divmod(params.ctas - 1 - index if self.phase == "apply" else index)
         index, tile_row = params.tiles[1].divmod(index)
         batch, (down, across) = params.tiles[2].divmod(index)[::-1], self._thread()
-        row = tile_row * tiling.tile[0] + down * tiling.height
+        row = self._row(tile_row * tiling.tile[0] + down * tiling.height)
         column = tile_column * tiling.tile[1] + across * tiling.run
         left = params.rows - row, params.columns - column
         pdl_wait()
-        words = self._load(Matrix(at.x, params.strides[0]).address_of(row, column, batch), params.strides[0], left)
-        place = _Place((tile_row, tile_column), (row, column), left, batch)
-        self._convert(words, place, at[1:4], params.strides[1:3], 0)
-        for other in self._orientations[1:]:
-            words = [_Word(bits, tuple(at[::-1] for at in places)) for bits, places in words]
-            place = _Place(place.tile[::-1], place.first[::-1], left[::-1], batch)
-            other._convert(words, place, at[4:], params.strides[3:], self._shared_bytes)
+        words = self._load(Matrix(x, params.strides[0]).address_of(row, column, batch), params.strides[0], left)
+        return words, Place((tile_row, tile_column), (row, column), left, batch)
 
     def _convert(
-        self, words: Sequence[_Word], place: _Place, outputs: Sequence[Value], strides: Sequence[Strides], scratch: int
+        self, words: Sequence[_Word], place: Place, outputs: Sequence[Value], strides: Sequence[Strides], scratch: int
     ) -> None:
         """`outputs` are the addresses of the values, scales and maxima. `scratch` is an offset in shared memory."""
         tiling, (out, scales, maxima), ((tile_row, tile_column), (row, column), left, batch) = (
@@ -242,7 +260,7 @@ class Quantize:
         """This thread's largest magnitude in each group, or NaN. 16-bit elements are compared two at a time."""
         alike: dict[tuple[int, ...], list[Value]] = {}
         for word in words:
-            alike.setdefault(tuple(row * self.by_row for row, _ in word.places), []).append(word.bits)
+            alike.setdefault(tuple(self._group(*place) for place in word.places), []).append(word.bits)
         candidates: dict[int, list[Value]] = {}
         for groups, registers in alike.items():
             for group, value in zip(
@@ -256,7 +274,7 @@ class Quantize:
         tiling = self.tiling
         lanes = tiling.lanes_across if self.by_row else WARP
         step = WARP // lanes if tiling.along == 0 else 1
-        largest = [_across_lanes(value, lanes, step) for value in largest]
+        largest = [across_lanes(value, lanes, step) for value in largest]
         warps = tiling.warps[1] if self.by_row else tiling.warps[0] * tiling.warps[1]
         if warps == 1:
             return largest
@@ -289,7 +307,7 @@ class Quantize:
             store_words("global", start + Int64(row) * pitch + column, packed, inside, min(32, 8 * run))
 
 
-def _across_lanes(magnitude: Value, lanes: int, step: int) -> Value:
+def across_lanes(magnitude: Value, lanes: int, step: int) -> Value:
     """The largest among `lanes` lanes that are `step` apart."""
     if lanes == WARP:
         text = "redux.sync.max.u32 $0, $1, 0xffffffff;"

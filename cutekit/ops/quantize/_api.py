@@ -10,22 +10,25 @@ from cutekit._kernels.gemm.scales import SCALE_BLOCK
 from cutekit._kernels.quantize.kernel import Operands
 from cutekit.ops._call_path import Call, NewTensor, Operator, needs_dispatcher
 from cutekit.ops._dispatcher import Args, Rules, TorchOperator
-from cutekit.ops._tensors import FP8_TYPES, HALF_TYPES, NO_FP8_GRADIENT, check_dense
+from cutekit.ops._tensors import FP8_TYPES, NO_FP8_GRADIENT
 from cutekit.ops.copy import copy
-from cutekit.ops.quantize._choice import launches, launches_for_both
+from cutekit.ops.quantize._blocks import RECIPES, Options, quantize_blocks
+from cutekit.ops.quantize._choice import check_source, launches, launches_for_both
 from cutekit.runtime import Target
 
 _GRANULARITIES = ("tensor", "row", "column", "1x128", "128x128")
 _ABSENT = (None,) * (len(Operands._fields) - 1)
-_SOURCE_TYPES = (*HALF_TYPES, torch.float32)
 
 
 def quantize(
     x: Tensor,
     granularity: str = "row",
     *,
-    dtype: torch.dtype = torch.float8_e4m3fn,
+    dtype: torch.dtype | None = None,
     transpose: bool | Literal["both"] = False,
+    blocked: bool = False,
+    scale_rounding: Literal["down", "up"] | None = None,
+    tensor_scale: Tensor | float | None = None,
 ) -> Any:
     """Returns `(q, scale)`, where `q` is `x / scale` in FP8 and each scale maps its group's largest magnitude to FP8's.
 
@@ -36,13 +39,30 @@ def quantize(
         x: (..., R, C) in float16, bfloat16 or float32, with any strides.
         granularity: what shares a float32 scale, and so the scales' shape: "tensor", (); "row", (..., R, 1); "column",
             (..., 1, C); "1x128", (..., R, ⌈C/128⌉); or "128x128", (..., ⌈R/128⌉, ⌈C/128⌉).
-        dtype: torch.float8_e4m3fn or torch.float8_e5m2.
+            Or a block-scaled format: "mxfp8" or "mxfp4", with (..., R, C/32) scales in float8_e8m0fnu; or "nvfp4",
+            with (..., R, C/16) in float8_e4m3fn, which returns `(q, scale, tensor_scale)`. An FP4 `q` is
+            (..., R, C/2) in float4_e2m1fn_x2. A block that holds a NaN or an infinity gets the scale NaN.
+        dtype: for FP8, torch.float8_e4m3fn, which is the default, or torch.float8_e5m2.
         transpose: quantises `x.mT` instead, in the same pass. `q` is contiguous either way, except that for "column"
             it is column-major, which is how `gemm` wants its second operand. With "both", the result is
             `(q, scale, q_t, scale_t)`: that of `x` and then that of `x.mT`, as a backward pass needs them.
+        blocked: gives each matrix's MX or NVFP4 scales flat, in the layout that cuBLAS and Blackwell's kernels read.
+        scale_rounding: for MX scales. "down", the default, is the OCP specification's rule. "up" never saturates.
+        tensor_scale: NVFP4's float32 second-level scale, if it is known, which saves a read of `x`.
     """
+    if isinstance(transpose, str) and transpose != "both":
+        raise ValueError(f'transpose is {transpose!r}. Pass False, True or "both".')
+    if isinstance(granularity, str) and granularity in RECIPES:
+        chosen = Options(granularity, RECIPES[granularity][0][0] if dtype is None else dtype, blocked, scale_rounding)
+        return quantize_blocks(x, tensor_scale, chosen, transpose)
+    if blocked or scale_rounding is not None or tensor_scale is not None:
+        raise ValueError(
+            f"blocked, scale_rounding and tensor_scale are not for {granularity!r}. "
+            f"Leave them unset, or use one of {', '.join(map(repr, RECIPES))}."
+        )
+    dtype = FP8_TYPES[0] if dtype is None else dtype
     if isinstance(transpose, str):
-        return _both(x, granularity, dtype, transpose)
+        return _both(x, granularity, dtype)
     is_transposed = transpose != (granularity == "column")
     options = "row" if granularity == "column" else granularity, dtype
     done = None if is_transposed else QUANTIZE.repeat((x, *_ABSENT), (), options)
@@ -54,11 +74,9 @@ def quantize(
     return (q.mT, scale.mT) if granularity == "column" else (q, scale)
 
 
-def _both(x: Tensor, granularity: str, dtype: torch.dtype, transpose: str) -> tuple[Tensor, ...]:
-    if transpose != "both":
-        raise ValueError(f'transpose is {transpose!r}. Pass False, True or "both".')
+def _both(x: Tensor, granularity: str, dtype: torch.dtype) -> tuple[Tensor, ...]:
     if granularity == "column":
-        q, scale, q_t, scale_t = _both(x, "row", dtype, transpose)
+        q, scale, q_t, scale_t = _both(x, "row", dtype)
         return q_t.mT, scale_t.mT, q.mT, scale.mT
     done = QUANTIZE_BOTH.repeat((x, *_ABSENT), (), (granularity, dtype))
     if done is not None:
@@ -70,20 +88,17 @@ def _both(x: Tensor, granularity: str, dtype: torch.dtype, transpose: str) -> tu
 
 
 def _of_both(done: Any) -> tuple[Tensor, ...]:
-    _, q, scale, _, q_t, scale_t, _ = done
+    _, q, scale, _, q_t, scale_t, *_ = done
     return q, scale, q_t, scale_t
 
 
 def _check(x: Tensor, granularity: str, dtype: torch.dtype) -> None:
-    check_dense({"x": x}, required=["x"])
-    if x.dtype not in _SOURCE_TYPES:
-        raise TypeError(f"x is {x.dtype}. Convert it to one of {', '.join(map(str, _SOURCE_TYPES))}.")
+    check_source(x)
     if dtype not in FP8_TYPES:
         raise TypeError(f"dtype is {dtype!r}. Use one of {', '.join(map(str, FP8_TYPES))}.")
     if granularity not in _GRANULARITIES:
-        raise ValueError(f"granularity is {granularity!r}. Use one of {', '.join(map(repr, _GRANULARITIES))}.")
-    if x.dim() < 2:
-        raise ValueError(f"x has shape {tuple(x.shape)}. Pass (..., rows, columns); x[None] makes a vector one row.")
+        known = ", ".join(map(repr, (*_GRANULARITIES, *RECIPES)))
+        raise ValueError(f"granularity is {granularity!r}. Use one of {known}.")
 
 
 def _outputs(x: Tensor, granularity: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -1,23 +1,29 @@
 """Chooses how the quantising kernel's threads cover a tensor, and whether it takes one launch or two."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from cutekit._kernels.quantize.blocks import QuantizeBlocks
+from cutekit._kernels.quantize.formats import ATOM_ROWS
 from cutekit._kernels.quantize.kernel import VECTOR, Operands, Quantize, QuantizeParams, Tiling
 from cutekit.device.epilogue import Strides
 from cutekit.device.scheduler import FastDivmod
 from cutekit.device.sync import MAX_WARPS, WARP
 from cutekit.ops._call_path import ALIGNMENT, Launch
-from cutekit.ops._tensors import dtype_name
+from cutekit.ops._tensors import HALF_TYPES, check_dense, dtype_name
 
+_SOURCE_TYPES = (*HALF_TYPES, torch.float32)
+_BLOCK_RUN = 16  # neighbouring elements in a thread, for which it works out one scale
 _MAX_EXTENT = 2**31 - 2**17  # The last tile reaches past the edge, and is indexed in 32 bits.
 _SPLIT_THREADS = 256  # across a tile, where a group spans many
 _SQUARE = Tiling(1, warps=(4, 2), lanes_across=8, height=VECTOR, runs=1)
-_TRANSPOSED = Operands("x", "q_t", "scale_t", "maxima_t", "q", "scale", "maxima")
+_TRANSPOSED = Operands("x", "q_t", "scale_t", "maxima_t", "q", "scale", "maxima", "tensor_scale")
 
 
 class _Mode(NamedTuple):
@@ -25,6 +31,15 @@ class _Mode(NamedTuple):
 
     extent: int
     strides: tuple[int, ...]
+
+
+def check_source(x: Tensor) -> None:
+    """Refuses what no kernel can quantise."""
+    check_dense({"x": x}, required=["x"])
+    if x.dtype not in _SOURCE_TYPES:
+        raise TypeError(f"x is {x.dtype}. Convert it to one of {', '.join(map(str, _SOURCE_TYPES))}.")
+    if x.dim() < 2:
+        raise ValueError(f"x has shape {tuple(x.shape)}. Pass (..., rows, columns); x[None] makes a vector one row.")
 
 
 def launches(x: Tensor, q: Tensor, scale: Tensor, granularity: str) -> list[Launch] | None:
@@ -58,28 +73,61 @@ def launches_for_both(x: Tensor, outputs: Operands, granularity: str) -> list[La
     return first and second and first + [each._replace(roles=_TRANSPOSED) for each in second]
 
 
-def _launches(x: Tensor, dtype: Any, granularity: str, modes: list[_Mode], tiling: Tiling) -> list[Launch]:
-    (columns, rows, *batches), source, with_transpose = modes, x.dtype, len(modes[0].strides) > 3
+def block_launches(tensors: Operands, blocked: bool, rounds_up: bool, measures: bool) -> list[Launch] | None:
+    """The same for a block-scaled format, whose kernel needs wide loads. NVFP4 `measures` the whole tensor first."""
+    x, q, scale, given = tensors.x, tensors.q, tensors.scale, tensors.tensor_scale
+    atom_rows = -(-x.shape[-2] // ATOM_ROWS)
+    of_scales = (*scale.stride()[:-1], scale.shape[-1] // atom_rows, 0) if blocked else scale.stride()
+    of_given = (0,) * x.dim() if given is None else (*given.expand(*x.shape[:-2], 1, 1).stride()[:-2], 0, 0)
+    modes = _modes(x.shape, (x.stride(), q.stride(), of_scales, of_given), fixed=1 + (blocked or any(of_given)))
+    along = _vector_mode(x, modes)
+    if len(modes) > 4 or along is None:
+        return None
+    tiling = block_tiling(along, x.element_size(), blocked)
+    options: dict[str, Any] = {"scale_type": dtype_name(scale.dtype), "blocked": blocked, "rounds_up": rounds_up}
+    kernel = QuantizeBlocks(
+        dtype_name(x.dtype), dtype_name(q.dtype), tiling, True, "apply" if measures else "both", **options
+    )
+    last = Launch(kernel, _params(x, modes, tiling, (1, 1, 4), ATOM_ROWS if blocked else 1))
+    if not measures:
+        return [last]
+    whole: Any = launches(x, q.view(torch.float8_e4m3fn), scale, "tensor")
+    return whole and [whole[0]._replace(kernel=dataclasses.replace(whole[0].kernel, phase="measure")), last]
+
+
+def block_tiling(along: int, size: int, blocked: bool) -> Tiling:
+    """A warp's scales lie close together in either layout, and a thread loads 128 bytes or more."""
+    if along == 0:
+        return Tiling(0, (2, 2), 4, ALIGNMENT // size, 1, _BLOCK_RUN)
+    return Tiling(1, (4, 1), 8 if blocked else 16, 1, 8 // size, _BLOCK_RUN)
+
+
+def _params(x: Tensor, modes: list[_Mode], tiling: Tiling, sizes: Sequence[int], row_step: int = 1) -> QuantizeParams:
+    """`sizes` are those of the outputs' elements. The grid covers a whole number of `row_step` rows."""
+    columns, rows, *batches = modes
     if max(rows.extent, columns.extent) > _MAX_EXTENT:
         raise ValueError(f"x has shape {tuple(x.shape)}, and the limit on an extent is {_MAX_EXTENT}. Split it.")
-    counts = [
-        -(-columns.extent // tiling.tile[1]),
-        -(-rows.extent // tiling.tile[0]),
-        *(mode.extent for mode in batches),
-    ]
-    is_local = {"tensor": math.prod(counts) == 1, "row": max(counts[: 1 + with_transpose]) == 1}.get(granularity, True)
+    covered = -(-rows.extent // row_step) * row_step
+    counts = [-(-columns.extent // tiling.tile[1]), -(-covered // tiling.tile[0]), *(mode.extent for mode in batches)]
+    in_bytes = tuple(
+        Strides(*(mode.strides[i] * size for mode in (rows, columns, *batches)))
+        for i, size in enumerate((x.element_size(), *sizes))
+    )
+    return QuantizeParams(
+        rows.extent, columns.extent, in_bytes, tuple(map(FastDivmod.of, counts[:3])), math.prod(counts)
+    )
+
+
+def _launches(x: Tensor, dtype: Any, granularity: str, modes: list[_Mode], tiling: Tiling) -> list[Launch]:
+    source, with_transpose = x.dtype, len(modes[0].strides) > 3
+    params = _params(x, modes, tiling, (1, 4) * (1 + with_transpose))
+    widest = max(count.value for count in params.tiles[: 1 + with_transpose])
+    is_local = {"tensor": params.ctas == 1, "row": widest == 1}.get(granularity, True)
     phases: Any = ["both"] if is_local else ["measure", "apply"]
     by_row = granularity in ("row", "1x128")
     kernels = [
         Quantize(dtype_name(source), dtype_name(dtype), tiling, by_row, phase, with_transpose) for phase in phases
     ]
-    in_bytes = [
-        Strides(*(mode.strides[i] * size for mode in (rows, columns, *batches)))
-        for i, size in enumerate((source.itemsize, *(1, 4) * (1 + with_transpose)))
-    ]
-    params = QuantizeParams(
-        rows.extent, columns.extent, tuple(in_bytes), tuple(map(FastDivmod.of, counts[:3])), math.prod(counts)
-    )
     return [Launch(kernel, params) for kernel in kernels]
 
 
