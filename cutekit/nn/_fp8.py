@@ -8,6 +8,7 @@ from torch import Tensor
 from cutekit.ops._tensors import HALF_TYPES
 from cutekit.ops.gemm import gemm
 from cutekit.ops.linear._api import autocast
+from cutekit.ops.linear._fp8 import direct_fp8_linear
 from cutekit.ops.quantize import quantize
 
 _E4M3 = torch.float8_e4m3fn
@@ -49,7 +50,10 @@ def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, recipe: st
 
 def checkpoint_linear(x: Tensor, weight: Tensor, weight_scale_inv: Tensor, bias: Tensor | None) -> Tensor:
     """A layer whose FP8 `weight`, times `weight_scale_inv` for each 128×128 block, is the real one."""
-    (x,) = autocast(x)
+    if torch._C._is_any_autocast_enabled():
+        (x,) = autocast(x)
+    if (out := direct_fp8_linear(x, weight, weight_scale_inv, bias)) is not None:
+        return out
     rows = quantize(x.reshape(-1, x.shape[-1]), "1x128")
     return _product(rows, (weight, weight_scale_inv), x.dtype, bias).view(*x.shape[:-1], weight.shape[0])
 

@@ -4,6 +4,8 @@ An operator names its operands and says how to prepare a `Call`. Whatever depend
 alignment is worked out once and cached, so that a later call only allocates its outputs and passes addresses.
 """
 
+import copy
+import itertools
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -36,12 +38,18 @@ class NewTensor(NamedTuple):
         """One with the shape, strides and type of a tensor, which may be on the meta device."""
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
+    @classmethod
+    def contiguous(cls, shape: tuple[int, ...], dtype: torch.dtype) -> "NewTensor":
+        """A row-major one, which is not empty."""
+        return cls(shape, tuple(itertools.accumulate(shape[:0:-1], operator.mul, initial=1))[::-1], dtype)
+
 
 class Launch(NamedTuple):
     """A kernel that takes the arguments of `_kernels.arguments`, with its params.
 
     `roles` names the operand that stands in each of the kernel's places, if they differ from the caller's order.
     With `offsets`, the kernel is launched once for each tuple of byte offsets, which are added to its addresses.
+    `numbers` take the place of the call's.
     """
 
     kernel: Kernel
@@ -49,16 +57,23 @@ class Launch(NamedTuple):
     workspace_bytes: int = 0
     roles: Any = None
     offsets: Sequence[Sequence[int]] = ()
+    numbers: Sequence[Any] | None = None
 
-    def load(self, target: Target) -> Callable[[Sequence[Any], Sequence[int], Sequence[Any]], None]:
-        """Compiles the kernel. The result launches it, given the tensors, their addresses and the numbers."""
+    def within(self, names: Any, numbers: Sequence[Any] = ()) -> "Launch":
+        """The launch as a step of another operator. `names` has that one's name for each of this one's operands."""
+        roles = names._make(getattr(names, role) for role in self.roles or names._fields)
+        return self._replace(roles=roles, numbers=numbers)
+
+    def load(self, target: Target, names: Sequence[str]) -> Callable[..., None]:
+        """Compiles the kernel. The result launches it, given the tensors of `names`, addresses and numbers."""
         function, params, launch = target.load(self.kernel), tvm_ffi.convert(self.params), target.launch_with_workspace
-        size, offsets = self.workspace_bytes, self.offsets
-        reorder = self.roles and operator.itemgetter(*map(self.roles._fields.index, self.roles))
+        size, offsets, own_numbers = self.workspace_bytes, self.offsets, self.numbers
+        reorder = self.roles and operator.itemgetter(*map(names.index, self.roles))
 
         def start(tensors: Sequence[Any], addresses: Sequence[int], numbers: Sequence[Any]) -> None:
             if reorder:
                 addresses = reorder(addresses)
+                numbers = numbers if own_numbers is None else own_numbers
             if not offsets:
                 launch(function, tensors, (*addresses, *numbers, params), size)
             for moves in offsets:
@@ -74,6 +89,9 @@ class Call:
     `fills` sets outputs to a value before the launches. `mutated` names other operands that the kernels write to.
     With `substitute`, nothing else happens here: the call runs on the operands that it returns, such as aligned copies.
     `is_current` is asked before each reuse, by a call that depends on one of torch's global settings.
+    `resize` is a shortcut past the checks. It gives the call for a first operand of another shape, which is contiguous
+    and has the same rank and last extent, or None if it cannot. Only the launches and the new outputs may differ,
+    and the caller must have given no output.
     """
 
     launches: Sequence[Launch] = ()
@@ -82,6 +100,7 @@ class Call:
     mutated: Sequence[str] = ()
     substitute: Callable[[Any], Any] | None = None
     is_current: Callable[[], bool] | None = None
+    resize: "Callable[[torch.Size], Call | None] | None" = None
 
 
 def needs_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
@@ -132,6 +151,7 @@ class Operator:
     ) -> None:
         self.operands, self.prepare, self.outputs, self.in_place = operands, prepare, outputs, in_place
         self._cache: dict[Hashable, list[_Prepared]] = {}
+        self._resizable: dict[Hashable, list[_Prepared]] = {}
         self._cached = 0
 
     def repeat(self, tensors: Sequence[Any], numbers: Sequence[Any], options: Hashable) -> Sequence[Any] | None:
@@ -153,16 +173,22 @@ class Operator:
             raise
         if prepared is None:
             prepared = _Prepared(self, self.operands(*tensors), options)
-            if self._cached >= _MAX_CACHED:
-                self.forget()
-            self._cache.setdefault(key, []).append(prepared)
-            self._cached += 1
+            self._remember(key, prepared)
+            if prepared.resize:
+                self._resizable.setdefault(_without_first_shape(key), []).append(prepared)
         return prepared.run(tensors, addresses, numbers)
 
     def forget(self) -> None:
         """Empties the cache."""
         self._cache.clear()
+        self._resizable.clear()
         self._cached = 0
+
+    def _remember(self, key: Hashable, prepared: "_Prepared") -> None:
+        if self._cached >= _MAX_CACHED:
+            self.forget()
+        self._cache.setdefault(key, []).append(prepared)
+        self._cached += 1
 
     def _find(self, tensors: Sequence[Any], options: Hashable, is_direct: bool) -> tuple[Any, list[int], Any]:
         """The key, the addresses, and the prepared call or None. Every call runs this, so it is written for speed."""
@@ -187,7 +213,15 @@ class Operator:
             else:
                 if (prepared.is_direct or not is_direct) and (prepared.is_current is None or prepared.is_current()):
                     return key, addresses, prepared
+        for model in self._resizable.get(_without_first_shape(key), ()):
+            if (model.is_direct or not is_direct) and (resized := model.resized(tensors)):
+                self._remember(key, resized)
+                return key, addresses, resized
         return key, addresses, None
+
+
+def _without_first_shape(key: tuple[Any, ...]) -> Hashable:
+    return key[:5] + key[6:]
 
 
 class _Prepared:
@@ -213,9 +247,29 @@ class _Prepared:
         self._spans = {index: span for index, _, _, span in self.guards}
         self._apart = [(at(out), at(name)) for out in outputs for name in given if name != out]
         self._written = [at(name) for name in (*outputs, *call.mutated)]
-        self._new = [(at(name), *new) for name, new in call.new.items() if name not in given]
         self._fills = [(at(name), value) for name, value in call.fills.items()]
-        self._starts = [launch.load(target) for launch in call.launches]
+        self._load(call, tensors)
+        self.resize = call.resize
+        self._matches_any_shape: Any = self.resize and _guard(tensors[0], any_shape=True)
+
+    def _load(self, call: Call, tensors: Sequence[Any]) -> None:
+        names = self._owner.operands._fields
+        self._new = [(index, *new) for name, new in call.new.items() if tensors[index := names.index(name)] is None]
+        self._starts = [launch.load(self._target, names) for launch in call.launches]
+
+    def resized(self, tensors: Sequence[Any]) -> "_Prepared | None":
+        """The call for tensors that differ from this one's only in the first's leading extents, if these are such."""
+        first, (_, *others) = tensors[0], self.guards
+        guards = [(0, self._matches_any_shape, first.element_size(), first.numel() * first.element_size()), *others]
+        for index, matches, size, span in guards:
+            if not matches(x := tensors[index]) or x.untyped_storage().nbytes() < x.storage_offset() * size + span:
+                return None
+        if not (first.is_contiguous() and self.resize and (call := self.resize(first.shape))):
+            return None
+        resized = copy.copy(self)
+        resized.guards, resized.verified = [(0, _guard(first), *guards[0][2:]), *others], [-1] * len(tensors)
+        resized._load(call, tensors)
+        return resized
 
     def run(self, given: Sequence[Any], addresses: list[int], numbers: Sequence[Any]) -> Sequence[Any]:
         for out, other in self._apart:
@@ -246,11 +300,14 @@ class _Prepared:
             )
 
 
-def _guard(tensor: Tensor) -> Callable[[Tensor], bool]:
+def _guard(tensor: Tensor, any_shape: bool = False) -> Callable[[Tensor], bool]:
     """torch.compile's test that a tensor is like this one, which is several times faster than one in Python.
 
     It compares the class, type, device, shape, strides and requires_grad, and all dispatch keys: the tensor's, such as
-    the negative bit, and the thread's, which show tracers and torch.func's transforms.
+    the negative bit, and the thread's, which show tracers and torch.func's transforms. With `any_shape`, it ignores
+    the strides and all extents but the last.
     """
     guards: Any = torch._C._dynamo.guards
-    return guards.TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    free = [None] * tensor.dim()
+    sizes, strides = ([[*free[1:], *tensor.shape[-1:]]], [free]) if any_shape else (None, None)
+    return guards.TensorGuards(tensor, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check

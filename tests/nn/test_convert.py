@@ -110,4 +110,6 @@ def test_inference_from_a_block_scaled_checkpoint(device):
     with torch.no_grad():
         expected, (weight, scale) = layer(x).double(), cutekit.quantize(layer.weight, "128x128")
         layer.weight, layer.weight_scale_inv = torch.nn.Parameter(weight), torch.nn.Parameter(scale)
-        assert error(converted(layer)(x), expected) < 5e-2
+        direct = converted(layer)(x.view(2, 24, 128))
+        assert error(direct.flatten(0, 1), expected) < 5e-2 and torch.equal(layer(x.view(2, 24, 128)), direct)
+    assert torch.equal(layer(x.view(2, 24, 128)), direct)  # Now torch sees it, as two operators.

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from products import error
+from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 import cutekit
 
@@ -95,6 +96,22 @@ def test_gradients_with_activation_checkpointing(device, family):
 def test_a_mask_that_lengths_cannot_express_is_refused(device, mask, message):
     with torch.no_grad(), pytest.raises(NotImplementedError, match=message):
         models("llama", device)[0](tokens(device, 1), attention_mask=mask.to(device))
+
+
+@pytest.mark.slow
+def test_a_checkpoint_with_fp8_experts(device):
+    sizes = FAMILIES["qwen3_moe"] | {"hidden_size": 256, "moe_intermediate_size": 128, "head_dim": 128}
+    config = transformers.AutoConfig.for_model("qwen3_moe", **sizes | {"initializer_range": 0.05})
+    stock = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(device).eval()
+    model, state = copy.deepcopy(stock), stock.state_dict()
+    replace_with_fp8_linear(model, ["lm_head"], transformers.FineGrainedFP8Config())
+    with torch.no_grad():
+        for name in (name for name, x in model.state_dict().items() if x.element_size() == 1):
+            state[name], state[f"{name}_scale_inv"] = cutekit.quantize(state[name], "128x128")
+        model.load_state_dict(state, assign=True)
+        report, ids = cutekit.nn.report(cutekit.nn.convert(model, verbose=False)), tokens(device)
+        assert not report.left and "experts, fused as swiglu" in report.converted.values()
+        assert 1e-2 < error(model(ids).logits, stock.float()(ids).logits.double()) < 9e-2
 
 
 def test_dropout_is_refused(device):

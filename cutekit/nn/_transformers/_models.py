@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
 from transformers.integrations.moe import ExpertsInterface
 from transformers.pytorch_utils import Conv1D as StockConv1D
 
 from cutekit.nn._fp8 import fp8_linear
 from cutekit.nn._transformers._attention import attention_forward
-from cutekit.nn._transformers._experts import experts_forward, fused_gate
+from cutekit.nn._transformers._experts import experts_forward, fused_gate, why_not_experts
 from cutekit.nn._transformers._masks import make_mask
 from cutekit.ops._tensors import HALF_TYPES
 from cutekit.ops.attention import kernels_for
@@ -36,7 +37,8 @@ def register() -> None:
     """Makes the name known to `transformers`."""
     AttentionInterface.register(NAME, attention_forward)
     AttentionMaskInterface.register(NAME, make_mask)
-    ExpertsInterface.register(NAME, experts_forward)
+    for interface in (ExpertsInterface, FP8ExpertsInterface):
+        interface.register(NAME, experts_forward)
 
 
 def output_layers(model: Module) -> list[Module]:
@@ -50,7 +52,7 @@ def convert(model: Module) -> None:
         if _why_not_attention(part) is None:
             part.config._attn_implementation_internal = NAME
     for module in model.modules():
-        if _is_experts(module) and _why_not_experts(module) is None:
+        if _is_experts(module) and why_not_experts(module) is None:
             module.config._experts_implementation_internal = NAME  # type: ignore[union-attr]
             fused_gate(module)
 
@@ -60,7 +62,7 @@ def describe(module: Any, model: Module) -> tuple[bool, str] | None:
     if uses_cutekit_experts(module):
         return True, f"experts{f', fused as {gate}' if (gate := fused_gate(module)) else ''}"
     if _is_experts(module):
-        return False, _why_not_experts(module) or "convert has not been called on it"
+        return False, why_not_experts(module) or "convert has not been called on it"
     is_innermost = not any(_is_attention(child) for child in module.children())
     owners = (
         [part for part in _parts(model) if any(module is inner for inner in part.modules())]
@@ -126,10 +128,4 @@ def _why_not_attention(part: Any) -> str | None:
         return "attention has no chunked masks"
     if part.device.type == "cuda" and target_for(part.device).family != "sm90":
         return "attention has a kernel for Hopper only"
-    return None
-
-
-def _why_not_experts(module: Any) -> str | None:
-    if module.down_proj.dtype not in HALF_TYPES:
-        return f"experts are converted in 16 bits, and these are {module.down_proj.dtype}"
     return None

@@ -9,7 +9,7 @@ import torch
 
 from cutekit import gemm_warps
 from cutekit._kernels.gemm.base import GemmConfig
-from cutekit._kernels.gemm.operands import Operands
+from cutekit._kernels.gemm.operands import NAMES, Operands
 from cutekit.device.mma import torch_allows_tf32
 from cutekit.ops._call_path import Call, Launch, NewTensor, Operator
 from cutekit.ops._tensors import check_writable
@@ -18,6 +18,7 @@ from cutekit.ops.gemm._checks import Options, check
 from cutekit.ops.gemm._launch import tma_launch
 from cutekit.ops.gemm._problem import Problem
 from cutekit.ops.gemm._repack import narrow_scales, needs_repacking, repacked
+from cutekit.ops.gemm._resize import resizer
 from cutekit.runtime import Target
 from cutekit.runtime._tune import fastest
 
@@ -78,7 +79,7 @@ def _autotune(problem: Problem, tensors: Operands, out: NewTensor, target: Targe
     def runs() -> list[Any]:
         touched = tensors._replace(out=target.empty(*out))
         addresses = [0 if x is None else x.data_ptr() for x in touched]
-        starts = [tma_launch(problem, config, target.occupancy).load(target) for config in configs]
+        starts = [tma_launch(problem, config, target.occupancy).load(target, NAMES) for config in configs]
         return [functools.partial(start, touched, addresses, (1.0, 1.0)) for start in starts]
 
     activation = getattr(problem.activation, "__qualname__", problem.activation)
@@ -91,7 +92,8 @@ def _prepare(tensors: Operands, options: tuple[Any, ...], target: Target) -> Cal
         has_block_scales = bool(chosen.problem.scale_rows)
         return Call(substitute=functools.partial(repacked, names=chosen.repack, has_block_scales=has_block_scales))
     is_current = (lambda: torch_allows_tf32() == tf32) if tensors.a.dtype == torch.float32 else None
-    return Call([chosen.launch] if chosen.launch else [], {"out": chosen.out}, is_current=is_current)
+    resize = resizer(chosen.problem, tensors, chosen.out.dtype, target) if chosen.ranked and not is_current else None
+    return Call([chosen.launch] if chosen.launch else [], {"out": chosen.out}, is_current=is_current, resize=resize)
 
 
 GEMM = Operator(Operands, _prepare, outputs=["out"], in_place=["c"])  # Its numbers are alpha and beta.

@@ -1,12 +1,11 @@
 """The launch of a TMA kernel for a problem. Each tensor is checked against the kernel's plan here."""
 
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 from cutekit._kernels.gemm.base import GemmConfig, GemmKernel, GemmParams, Prefetch
 from cutekit._kernels.gemm.operands import NAMES
 from cutekit.device.epilogue import Strides
-from cutekit.device.pipeline import Load
 from cutekit.device.scheduler import NO_LAST_START, Schedule
 from cutekit.device.sync import MAX_CLUSTER
 from cutekit.device.tma import EVICT_FIRST, EVICT_NORMAL, MapExtents
@@ -24,7 +23,8 @@ def tma_launch(problem: Problem, config: GemmConfig, occupancy: Occupancy) -> La
     """The launch of the architecture's own kernel. Nothing is compiled yet."""
     problem = problem.transposed() if config.swap else problem
     kernel = kernel_for(problem, config)
-    return launch_of(problem, kernel, *gemm_params(problem, config, kernel, occupancy), swap=config.swap)
+    params, workspace_bytes = Launcher(problem, kernel, occupancy).params(config, problem.m, problem.n)
+    return launch_of(problem, kernel, params, workspace_bytes, config.swap)
 
 
 def launch_of(problem: Problem, kernel: Any, params: Any, workspace_bytes: int, swap: bool) -> Launch:
@@ -42,73 +42,95 @@ def kernel_strides(problem: Problem) -> Any:
     return problem.views._make(Strides(*byte_strides(view, 2)[:4]) for view in problem.views)
 
 
-def gemm_params(
-    problem: Problem, config: GemmConfig, kernel: GemmKernel, occupancy: Occupancy
-) -> tuple[GemmParams, int]:
-    """The kernel's params, and the bytes of workspace that it needs."""
-    cluster = kernel.cluster
-    extents = config.tile[0] * cluster.shape[0], kernel.out_columns * cluster.shape[1]
-    tiles = -(-problem.m // extents[0]), -(-problem.n // extents[1])
-    batches, k_tiles = (problem.batches[0], problem.batches[1]), -(-problem.k // kernel.tile_k)
-    slots = int(occupancy.clusters(cluster.size, kernel.ctas_per_sm))
-    splits = min(config.splits, k_tiles)
-    in_cluster = config.reduce_in == "cluster" and splits > 1
-    if in_cluster and (not kernel.can_reduce_in_cluster or splits > MAX_CLUSTER):
-        raise ValueError(
-            f"{config} cannot add its splits within a cluster. That takes at most {MAX_CLUSTER} splits, no multicast, "
-            'no ping-pong, and stages that can hold the tile in float32. Use reduce_in="workspace".'
+class Launcher:
+    """A kernel's params for a problem, which is checked against its plans once, and for one with another M or N."""
+
+    def __init__(self, problem: Problem, kernel: GemmKernel, occupancy: Occupancy) -> None:
+        self.kernel, self._cluster, self._sm_count = kernel, kernel.cluster, occupancy.sm_count
+        size, self._tile = self._cluster.size, (kernel.config.tile[0], kernel.out_columns)
+        self._slots, self._padded_slots = (int(occupancy.clusters(size, ctas)) for ctas in (kernel.ctas_per_sm, 1))
+        self._batches, self._k_tiles = (problem.batches[0], problem.batches[1]), -(-problem.k // kernel.tile_k)
+        self._can_overlap, self._partial_bytes = problem.can_overlap_tiles(), kernel.partials.bytes
+        self._can_reduce_in_cluster = kernel.can_reduce_in_cluster
+        self._tile_bytes = [load.matrix.bytes if load.matrix else load.plan.bytes_per_tile for load in kernel.loads]
+        strides = kernel_strides(problem)
+        self._strides = strides.out, tuple(strides.terms)
+        plans = zip(("a", "b", "out"), (*(load.plan for load in kernel.loads[:2]), kernel.out_plan), strict=True)
+        self._maps = [_Map.checked(problem, name, plan) for name, plan in plans if plan]
+
+    def params(self, config: GemmConfig, m: int, n: int) -> tuple[GemmParams, int]:
+        """The kernel's params, and the bytes of workspace that it needs."""
+        shape, size, slots, batches = self._cluster.shape, self._cluster.size, self._slots, self._batches
+        extents = self._tile[0] * shape[0], self._tile[1] * shape[1]
+        tiles = -(-m // extents[0]), -(-n // extents[1])
+        splits = min(config.splits, self._k_tiles)
+        in_cluster = config.reduce_in == "cluster" and splits > 1
+        if in_cluster and (not self._can_reduce_in_cluster or splits > MAX_CLUSTER):
+            raise ValueError(
+                f"{config} cannot add its splits within a cluster. That takes at most {MAX_CLUSTER} splits, no "
+                'multicast, no ping-pong, and stages that can hold the tile in float32. Use reduce_in="workspace".'
+            )
+        whole = 0 if in_cluster else tiles[0] * tiles[1] * batches[0] * batches[1] // slots * slots
+        axis = int(n < m)  # Panels of the smaller operand stay in L2 while the larger one streams past.
+        # Neighbours in the order should also share the operand that a cluster does not, which takes a thinner panel.
+        panel = config.panel or max(1, _PANEL_ROWS // (extents[axis] * shape[axis]))
+        last_starts = list(map(_last_start, (m, n), config.tile, self._can_overlap))
+        schedule = Schedule.of(tiles, self._k_tiles, batches, panel, axis, splits, whole, last_starts)
+
+        ctas = schedule.items if in_cluster else min(schedule.items, slots) * size
+        if is_padded(ctas, splits, min(m, n), self._sm_count):
+            ctas = self._padded_slots * size
+        a, b, *out = [each.with_extents(m, n) for each in self._maps]
+        params = GemmParams(
+            m,
+            n,
+            a,
+            b,
+            out[0] if out else a,
+            *self._strides,
+            schedule,
+            ctas=ctas,
+            cluster_splits=splits if in_cluster else 1,
+            prefetch=(_prefetch(self._tile_bytes[0], tiles[1]), _prefetch(self._tile_bytes[1], tiles[0])),
+            policies=(_policy(*tiles), _policy(*tiles[::-1])),
         )
-    whole = 0 if in_cluster else tiles[0] * tiles[1] * batches[0] * batches[1] // slots * slots
-    axis = int(problem.n < problem.m)  # Panels of the smaller operand stay in L2 while the larger one streams past.
-    # Neighbours in the order should also share the operand that a cluster does not, which takes a thinner panel.
-    panel = config.panel or max(1, _PANEL_ROWS // (extents[axis] * cluster.shape[axis]))
-    schedule = Schedule.of(tiles, k_tiles, batches, panel, axis, splits, whole, _last_starts(problem, config))
-
-    a = _extents(kernel.loads[0].plan, problem.a, (problem.m, problem.k, *batches))
-    b = _extents(kernel.loads[1].plan, problem.b, (problem.n, problem.k, *batches))
-    out = _extents(kernel.out_plan, problem.out, (problem.m, problem.n, *batches), store=True) if kernel.out_plan else a
-    read_once = tiles[1] == 1 < tiles[0], tiles[0] == 1 < tiles[1]
-    policies = [EVICT_FIRST if once else EVICT_NORMAL for once in read_once]
-    ctas = schedule.items if in_cluster else min(schedule.items, slots) * cluster.size
-    if is_padded(ctas, splits, min(problem.m, problem.n), occupancy.sm_count):
-        ctas = int(occupancy.clusters(cluster.size)) * cluster.size
-    strides = kernel_strides(problem)
-    params = GemmParams(
-        problem.m,
-        problem.n,
-        a,
-        b,
-        out,
-        strides.out,
-        tuple(strides.terms),
-        schedule,
-        ctas=ctas,
-        cluster_splits=splits if in_cluster else 1,
-        prefetch=(_prefetch(kernel.loads[0], tiles[1]), _prefetch(kernel.loads[1], tiles[0])),
-        policies=(policies[0], policies[1]),
-    )
-    return params, 0 if in_cluster else (schedule.items - schedule.whole) * cluster.size * kernel.partials.bytes
+        return params, 0 if in_cluster else (schedule.items - schedule.whole) * size * self._partial_bytes
 
 
-def _last_starts(problem: Problem, config: GemmConfig) -> list[int]:
+class _Map(NamedTuple):
+    """An operand's checked descriptor. `places` pairs each of its dimensions that is M or N with 0 or 1."""
+
+    extents: MapExtents
+    places: list[tuple[int, int]]
+
+    @classmethod
+    def checked(cls, problem: Problem, name: str, plan: Any) -> "_Map":
+        view, shape = getattr(problem.views, name), (*problem.extents(name), *problem.batches[:2])
+        descriptor = plan.check(shape, view.strides[:4], view.misalignment, store=name == "out")
+        modes = enumerate(problem.modes(name))
+        return cls(MapExtents.of(descriptor), [(plan._scheme.basis[i][0], "mn".index(x)) for i, x in modes if x != "k"])
+
+    def with_extents(self, *m_and_n: int) -> MapExtents:
+        dims = list(self.extents.global_dim)
+        for dim, axis in self.places:
+            dims[dim] = m_and_n[axis]
+        return MapExtents(tuple(dims), self.extents.global_strides)
+
+
+def _last_start(extent: int, tile: int, can_overlap: bool) -> int:
     """Tiles at the edge move back inside, since TMA takes longer to fill a row with zeros than to load one."""
-    axes = zip((problem.m, problem.n), config.tile, problem.can_overlap_tiles(), strict=True)
-    return [
-        -(-(extent - tile) // OVERLAP_STEP) * OVERLAP_STEP if can_overlap and extent >= tile else NO_LAST_START
-        for extent, tile, can_overlap in axes
-    ]
+    return -(-(extent - tile) // OVERLAP_STEP) * OVERLAP_STEP if can_overlap and extent >= tile else NO_LAST_START
 
 
-def _prefetch(load: Load, readers: int) -> Prefetch:
+def _policy(tiles: int, readers: int) -> int:
+    return EVICT_FIRST if readers == 1 < tiles else EVICT_NORMAL
+
+
+def _prefetch(tile_bytes: int, readers: int) -> Prefetch:
     """For an operand each of whose tiles is read by `readers` clusters."""
-    size = load.matrix.bytes if load.matrix else load.plan.bytes_per_tile
     if readers == 1:
-        return Prefetch(min(12, _STREAMED_PREFETCH_BYTES // size), 1)
+        return Prefetch(min(12, _STREAMED_PREFETCH_BYTES // tile_bytes), 1)
     return Prefetch(_SHARED_PREFETCH_STEPS, 1 << readers.bit_length() - 1)
-
-
-def _extents(plan: Any, view: View, shape: tuple[int, ...], store: bool = False) -> MapExtents:
-    return MapExtents.of(plan.check(shape, view.strides[:4], view.misalignment, store=store))
 
 
 def byte_strides(view: View | None, batch_modes: int) -> list[int]:

@@ -11,7 +11,7 @@ from cutekit._kernels.gemm.windows import FAR, MAX_PITCH
 from cutekit.device.epilogue import Strides
 from cutekit.device.tma import EVICT_FIRST, EVICT_NORMAL, MapExtents
 from cutekit.ops._call_path import Launch
-from cutekit.ops.gemm._launch import gemm_params, kernel_strides, launch_of
+from cutekit.ops.gemm._launch import Launcher, kernel_strides, launch_of
 from cutekit.ops.gemm._problem import View
 from cutekit.ops.gemm.fused._problem import FusedProblem
 from cutekit.ops.gemm.heuristics import kernel_for
@@ -40,7 +40,7 @@ def fused_launch(
     if problem.ragged:
         params, workspace = _grouped_params(problem, kernel, given, has_counts, occupancy)
     else:
-        params, workspace = gemm_params(problem, config, kernel, occupancy)
+        params, workspace = Launcher(problem, kernel, occupancy).params(config, problem.m, problem.n)
     fused = FusedParams(params, strides.row_weights, strides.out_scale, *_gather_params(given, strides))
     launch = launch_of(problem, kernel, fused, workspace, swap=False)
     # The up half of a [gate | up] tensor has the whole tensor's address, and an offset.

@@ -1,5 +1,7 @@
 """The cost models that choose a GEMM's configuration. They ask each kernel about its registers and its stores."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from cutekit.ops.gemm._problem import Problem
@@ -7,7 +9,7 @@ from cutekit.ops.gemm.heuristics import _sm90, _sm100
 from cutekit.ops.gemm.heuristics._common import OVERLAP_STEP, Candidate, is_padded, kernel_for
 from cutekit.runtime import Target
 
-__all__ = ["OVERLAP_STEP", "Candidate", "candidates", "config_type", "is_padded", "kernel_for"]
+__all__ = ["OVERLAP_STEP", "Candidate", "candidates", "chooser", "config_type", "is_padded", "kernel_for"]
 
 _MODELS = {"sm90": _sm90, "sm100": _sm100}  # Each has a `Config`, and `candidates`.
 
@@ -21,3 +23,10 @@ def candidates(problem: Problem, target: Target, whole_menu: bool = False) -> li
     """The configurations worth considering, best first. Every M gets the same dozen kernels, or `whole_menu`."""
     found = _MODELS[target.family].candidates(problem, target.occupancy, whole_menu)
     return sorted(found, key=lambda candidate: candidate.microseconds)
+
+
+def chooser(problem: Problem, target: Target) -> Callable[[int], Any]:
+    """The best configuration for each M over 1, if the product is otherwise this one and has a row-major output."""
+    if target.family == "sm90":
+        return _sm90.chooser(problem, target.occupancy)
+    return lambda m: candidates(dataclasses.replace(problem, m=m), target)[0].config

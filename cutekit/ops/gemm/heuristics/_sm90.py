@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from cutekit.runtime._occupancy import typical_occupancy
 _DOWN, _ACROSS, _SQUARE = (2, 1), (1, 2), (2, 2)
 _KERNELS_FOR_ALL_M = 12
 _TYPICAL_M = np.array([8, 16, 32, 48, *(m << shift for shift in range(7) for m in (64, 80, 96, 112)), 8192, 16384])
+_M_STEP, _PAGE = 16, 64  # `chooser` fills its table for this many steps of M at a time.
 _NARROW = 64
 _WORKSPACE_TOLL = 0.25  # µs that a workspace must save on the GPU, since it costs the host about 4 a call
 
@@ -127,20 +128,50 @@ def _split(config: Config, splits: int, in_cluster: bool) -> Config:
     return dataclasses.replace(config, splits=splits, reduce_in="cluster" if in_cluster else "workspace")
 
 
-def candidates(problem: Problem, occupancy: Occupancy, whole_menu: bool = False) -> Iterator[Candidate]:
-    """Each useful split of the dozen kernels that suit this N and K. They are the same for every M."""
+def _offered_for(problem: Problem, occupancy: Occupancy, whole_menu: bool) -> tuple[tuple[Config, ...], Kernels]:
     # Along a column-major output, whether M ends on 16 bytes decides how it is stored.
     typical_m = int(_TYPICAL_M[-1]) + problem.out.is_column_major * bool(problem.m * problem.out.element_bytes % 16)
     typical_card = typical_occupancy("sm90", occupancy.sm_count)  # so that a cache warmed without a GPU serves any
-    menu, kernels = _offered(dataclasses.replace(problem, m=typical_m), typical_card, whole_menu)
-    m = np.array(problem.m, float)
+    return _offered(dataclasses.replace(problem, m=typical_m), typical_card, whole_menu)
+
+
+def _costs(kernels: Kernels, m: np.ndarray, occupancy: Occupancy) -> tuple[np.ndarray, ...]:
+    """Along the last two axes, for each kernel and way to split K: the time, its limit, and that way."""
     splits, in_cluster = _ways(kernels, m, occupancy)
+    in_cluster = in_cluster & (splits > 1)
     times, limits = estimate(kernels, m, splits, in_cluster, occupancy)
-    times += _WORKSPACE_TOLL * ((splits > 1) & ~in_cluster)
-    tiles = kernels.tiles(m) * kernels.ctas
-    for i, listed in enumerate(menu):
-        ways = {(int(n), bool(n > 1 and in_cluster[j])): j for j, n in enumerate(splits[i])}
-        for (count, is_in_cluster), j in ways.items():
-            config = _split(listed, count, is_in_cluster)
-            reason = f"bound by {LIMITS[limits[i, j]]}; its tiles make {tiles[i, 0] / occupancy.sm_count:.2f} waves"
-            yield Candidate(config, float(times[i, j]), reason)
+    return times + _WORKSPACE_TOLL * ((splits > 1) & ~in_cluster), limits, splits, in_cluster
+
+
+def _rounded(m: int) -> int:
+    """Tiles come in steps of 16, so the model ranks them for M rounded up to that, which makes its choices a table."""
+    return m if m == 1 else -(-m // _M_STEP) * _M_STEP
+
+
+def candidates(problem: Problem, occupancy: Occupancy, whole_menu: bool = False) -> Iterator[Candidate]:
+    """Each useful split of the dozen kernels that suit this N and K. They are the same for every M."""
+    (menu, kernels), m = _offered_for(problem, occupancy, whole_menu), np.array(_rounded(problem.m), float)
+    waves = (kernels.tiles(m) * kernels.ctas / occupancy.sm_count).ravel().tolist()
+    for listed, count, *ways in zip(menu, waves, *(x.tolist() for x in _costs(kernels, m, occupancy)), strict=True):
+        for time, limit, splits, in_cluster in dict.fromkeys(zip(*ways, strict=True)):
+            reason = f"bound by {LIMITS[limit]}; its tiles make {count:.2f} waves"
+            yield Candidate(_split(listed, int(splits), in_cluster), time, reason)
+
+
+def chooser(problem: Problem, occupancy: Occupancy) -> Callable[[int], Config]:
+    """The best of `candidates` for each M over 1, if the output is row-major. It works out many at a time."""
+    menu, kernels = _offered_for(problem, occupancy, False)
+
+    @functools.cache
+    def page(index: int) -> list[Config]:
+        m = _M_STEP * (np.arange(1.0, _PAGE + 1) + index * _PAGE)
+        times, _, splits, in_cluster = _costs(kernels, m[:, None, None], occupancy)
+        best = np.arange(_PAGE), *np.unravel_index(times.reshape(_PAGE, -1).argmin(1), times.shape[1:])
+        chosen = best[1].tolist(), splits[best].astype(int).tolist(), in_cluster[best].tolist()
+        return [_split(menu[i], *way) for i, *way in zip(*chosen, strict=True)]
+
+    def choose(m: int) -> Config:
+        index, place = divmod((m - 1) // _M_STEP, _PAGE)
+        return page(index)[place]
+
+    return choose
