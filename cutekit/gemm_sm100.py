@@ -12,6 +12,7 @@ from cutlass import Int64, const_expr, cute
 
 from cutekit._kernels.gemm.base import GemmConfig, GemmKernel, GemmParams, GemmSpec, Tensors
 from cutekit._kernels.gemm.fused import FusedGemm, FusedSpec
+from cutekit._kernels.gemm.parts import Passes
 from cutekit.device.epilogue import EpilogueArguments, Staging, Strips
 from cutekit.device.mma import TMEM_COLUMNS, Accumulator, TensorMemory, check_mma_shape, tcgen05_mma
 from cutekit.device.pipeline import Consumer, Pipeline, Producer, Stage
@@ -285,7 +286,7 @@ class _BlackwellGemm(GemmKernel):
 
             if self.spec.promote:
                 strips = prepare(first, own)
-                totals = self._promote(work, accumulators, scales, tmem, rows, first)
+                totals = self._promote(work, accumulators, scales, tmem, rows, first, self.passes(params))
                 self._put(totals, *strips, rows, first, work, params, workspace)
             else:
                 sums, width = self._accumulator(tmem, accumulators.wait()), self.out_tile.shape[1]
@@ -307,12 +308,19 @@ class _BlackwellGemm(GemmKernel):
         return (x for at in columns for x in sums.read(self.fragment, row, first + at, step))
 
     def _promote(
-        self, work: Work, accumulators: Consumer, scales: Consumer | None, tmem: Value, rows: list[Value], first: Value
+        self,
+        work: Work,
+        accumulators: Consumer,
+        scales: Consumer | None,
+        tmem: Value,
+        rows: list[Value],
+        first: Value,
+        passes: Passes | None,
     ) -> list[list[Value]]:
         """Adds each stage's sums, times their block scales, in true float32."""
         totals = [Registers(self.totals // len(rows), fill=0.0) for _ in rows]
-        for _ in loop(0, work.steps):
-            factors: list[list[Value]] = [[] for _ in rows]
+        for step in loop(0, work.steps):
+            factors = [[passes.weight(work.step(step))] * len(totals[0]) if passes else []] * len(rows)
             if scales and self.scales:
                 stage = scales.wait()
                 down, across = self.fragment.lane_origin(lane_index())

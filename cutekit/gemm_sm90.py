@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from cutlass import Int64, const_expr, cute
 
-from cutekit._kernels.gemm.base import GemmConfig, GemmKernel, GemmParams, GemmSpec, Tensors
+from cutekit._kernels.gemm.base import GemmConfig, GemmKernel, GemmParams, GemmSpec, PartsSpec, Tensors
 from cutekit._kernels.gemm.fused import FusedGemm, FusedSpec
 from cutekit._kernels.gemm.mainloop import Mainloop
 from cutekit.device.epilogue import DeferredStore, EpilogueArguments, Output, SplitKPartials, Staging
@@ -154,7 +154,8 @@ class _HopperGemm(GemmKernel):
     @property
     def partials(self) -> SplitKPartials:
         """The FMA that promotes with scales reads three registers, and takes 50% longer if two share a bank."""
-        return SplitKPartials(self.fragment, self.config.tile, crossed=self.scales is not None)
+        crossed = self.scales is not None or isinstance(self.spec, PartsSpec)
+        return SplitKPartials(self.fragment, self.config.tile, crossed=crossed)
 
     @cached_property
     def out_tile(self) -> SharedTile:
@@ -255,6 +256,7 @@ class _HopperGemm(GemmKernel):
         mainloop = Mainloop(
             consumer, first_row, rows[0], block_step * WGMMA_ROWS, self.config.pingpong, self.promoted_columns,
             self.scales, is_gathered=self.gather_warps > 0, deferred=deferred, can_split=self.can_split,
+            passes=self.passes(params),
         )  # fmt: skip
         pdl_wait()
 

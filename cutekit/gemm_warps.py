@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from cutlass import Float32, Float64, Int32, Int64, cute
 
 from cutekit._kernels.arguments import Arguments, example_arguments
+from cutekit._kernels.gemm.fma import FmaSums
 from cutekit._kernels.gemm.operands import Operands
 from cutekit.device.epilogue import Epilogue, Strides
 from cutekit.device.mma import mma
@@ -97,8 +98,8 @@ class WarpGemm:
 
     @property
     def accumulator_type(self) -> str:
-        """float32 operands go through the float64 tensor cores, which are as fast as Hopper's float32 units."""
-        return "float64" if ELEMENT_BYTES[self.types.a.dtype] >= 4 and not self.tf32 else "float32"
+        """float32, unless the operands are wider."""
+        return "float64" if self.types.a.dtype == "float64" else "float32"
 
     @cached_property
     def operand_tiles(self) -> tuple[SharedTile, ...]:
@@ -194,7 +195,12 @@ class WarpGemm:
             for matrix, tile, index in zip((a, b), tiles(stage), at, strict=True):
                 copy(matrix, tile, (index, step), self.team_warps)
 
+        plain = FmaSums(sums, not self.one_step) if self.types.a.dtype == "float32" and not self.tf32 else None
+
         def add_product(stage: Value) -> None:
+            if plain:
+                plain.add(*tiles(stage))
+                return
             (left, right), part = tiles(stage), self._new_tile(self.accumulator_type) if self.promote else sums
             mma(part, left, right.T, tf32=self.tf32)
             if self.promote:
@@ -250,11 +256,6 @@ class ElementGemm(WarpGemm):
     def tiles_per_cta(self) -> int:
         """One for each thread."""
         return self.threads
-
-    @property
-    def accumulator_type(self) -> str:
-        """The sums are short, so float32 needs no wider type."""
-        return "float64" if self.epilogue.dtype == "float64" else "float32"
 
     @property
     def shared_bytes(self) -> int:

@@ -108,7 +108,7 @@ def test_float32_is_exact_where_it_can_be(device):
 @hopper
 def test_tf32_follows_torch_from_call_to_call(device):
     a, b = batches(5, 16, 16, 16, F32, device)
-    assert error(cutekit.gemm(a, b), reference(a, b)) < 1e-7
+    assert error(cutekit.gemm(a, b), reference(a, b)) < 2e-7
     with tf32_allowed():
         assert 1e-4 < error(cutekit.gemm(a, b), reference(a, b)) < 5e-4
 
@@ -133,7 +133,7 @@ def test_float64_gradients(device):
     [
         (TypeError, "For torch.float64 operands use", F64, {"out_dtype": F32}),
         (TypeError, "bias is torch.float64", F32, {"bias": torch.ones(16, dtype=F64)}),
-        (TypeError, "cannot multiply float32", F32, {"config": cutekit.gemm_sm90.Config((128, 128))}),
+        (TypeError, "cannot multiply float64", F64, {"config": cutekit.gemm_sm90.Config((128, 128))}),
         (ValueError, "Use 2 stages", F32, {"config": Config((16, 16), 8)}),
         (ValueError, "tile_k = K", F32, {"config": Config((1, 1), 32)}),
         (ValueError, "cannot share", F32, {"config": Config((16, 16), 16, (2, 1))}),

@@ -87,7 +87,8 @@ class Call:
     """What to do for tensors of one geometry. Mappings are keyed by operand name.
 
     `fills` sets outputs to a value before the launches. `mutated` names other operands that the kernels write to.
-    With `substitute`, nothing else happens here: the call runs on the operands that it returns, such as aligned copies.
+    With `substitute`, nothing else happens here: the call runs on the operands that it returns, such as aligned copies,
+    and with `options` if those are given.
     `is_current` is asked before each reuse, by a call that depends on one of torch's global settings.
     `resize` is a shortcut past the checks. It gives the call for a first operand of another shape, which is contiguous
     and has the same rank and last extent, or None if it cannot. Only the launches and the new outputs may differ,
@@ -101,6 +102,7 @@ class Call:
     substitute: Callable[[Any], Any] | None = None
     is_current: Callable[[], bool] | None = None
     resize: "Callable[[torch.Size], Call | None] | None" = None
+    options: Hashable = None
 
 
 def needs_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
@@ -243,7 +245,7 @@ class _Prepared:
         ]
         self.verified = [-1] * len(tensors)  # the last address of each operand whose storage held all its elements
         self.is_direct, self.is_current = not needs_dispatcher(tensors), call.is_current
-        self._owner, self._options, self._substitute = owner, options, call.substitute
+        self._owner, self._options, self._substitute = owner, call.options or options, call.substitute
         self._spans = {index: span for index, _, _, span in self.guards}
         self._apart = [(at(out), at(name)) for out in outputs for name in given if name != out]
         self._written = [at(name) for name in (*outputs, *call.mutated)]

@@ -131,6 +131,11 @@ def _round(values: Array, form: Format, rounding: str) -> Array:
     return rounded
 
 
+def matmul(a: Array, b: Array) -> Array:
+    """Summed in float64. BLAS rounds float32 sums by their place in the matrix, and the tensor cores do not."""
+    return np.matmul(a, b, dtype=np.float64).astype(a.dtype) if a.dtype == np.float32 else a @ b
+
+
 def flush(values: Array, name: str) -> Array:
     """Turns subnormal values into zeros of the same sign."""
     return values * (np.abs(values) >= 2.0 ** FORMATS[name].min_exponent)  # NaN stays NaN

@@ -12,6 +12,7 @@ from cutlass import Float32, Int32, Int64, const_expr, cute
 
 from cutekit._kernels.arguments import Arguments, example_arguments
 from cutekit._kernels.gemm.operands import Operands
+from cutekit._kernels.gemm.parts import Passes
 from cutekit._kernels.gemm.scales import SCALE_BLOCK, BlockScales, ScaleSources, Side
 from cutekit.device.epilogue import (
     Batch,
@@ -65,6 +66,11 @@ class GemmSpec:
     b: OperandSpec
     epilogue: Epilogue
     promote: bool = False
+
+
+@dataclass(frozen=True)
+class PartsSpec(GemmSpec):
+    """A float32 product, whose operands are bfloat16 `parts`."""
 
 
 @dataclass(frozen=True)
@@ -153,8 +159,18 @@ class GemmKernel:
     can_split: ClassVar[bool] = True
 
     def _check_promotion(self) -> None:
-        if self.spec.promote and self.tile_k != SCALE_BLOCK:
-            raise ValueError(f"FP8 sums are promoted every {SCALE_BLOCK} of K. Leave tile_k unset.")
+        kind, depth = ("float32", 64) if isinstance(self.spec, PartsSpec) else ("FP8", SCALE_BLOCK)
+        if self.spec.promote and self.tile_k != depth:
+            raise ValueError(f"{kind} sums are promoted every {depth} of K. Leave tile_k unset.")
+
+    def passes(self, params: GemmParams) -> Passes | None:
+        """In a float32 product, which parts each step multiplies."""
+        return Passes.of(params.schedule.k_tiles) if isinstance(self.spec, PartsSpec) else None
+
+    def _depth(self, step: Value, side: int, params: GemmParams) -> Value:
+        """Where along K a step's tile of A or B begins."""
+        passes = self.passes(params)
+        return (passes.source(step, side) if passes else step) * self.tile_k
 
     @property
     def threads(self) -> int:
@@ -351,7 +367,8 @@ class GemmKernel:
                 k = work.step(index)
                 with producer.fill() as stage:
                     for side, tensor in enumerate((tensors.a, tensors.b)):
-                        stage.load(side, tensor, (starts[side], k * self.tile_k, *batch), params.policies[side])
+                        at = starts[side], self._depth(k, side, params), *batch
+                        stage.load(side, tensor, at, params.policies[side])
         producer.finish()
 
     def _prefetch(
@@ -362,7 +379,8 @@ class GemmKernel:
             other = 1 - side
             turn = starts[other] // (self.config.tile[other] * self.cluster.shape[other]) & sharers - 1
             for index in loop(turn, minimum(work.steps, steps), sharers):
-                tensor.prefetch((starts[side], work.step(index) * self.tile_k, *batch), self.cluster.part(other))
+                at = starts[side], self._depth(work.step(index), side, params), *batch
+                tensor.prefetch(at, self.cluster.part(other))
 
     def _add_cluster_splits(self, address: Value, warps: int, place: TileOrigin, output: Output, splits: Value) -> None:
         """Each CTA's first `warps` have written its partial sums at `address`. Each adds up a share of the tile."""

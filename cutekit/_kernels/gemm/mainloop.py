@@ -7,6 +7,7 @@ from cutlass import Boolean, Int32, cute
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import scf
 
+from cutekit._kernels.gemm.parts import Passes
 from cutekit._kernels.gemm.scales import BlockScales
 from cutekit.device.epilogue import DeferredStore
 from cutekit.device.mma import wait_for_wgmma, wgmma
@@ -44,6 +45,7 @@ class Mainloop:
     is_gathered: bool
     deferred: DeferredStore | None
     can_split: bool
+    passes: Passes | None = None
 
     def own_work(self, tiles: Iterable[Work], knows_next: bool) -> Iterator[Work]:
         """All of this CTA's work, or in ping-pong every other item, each once the other warpgroup's MMAs are issued."""
@@ -149,22 +151,24 @@ class Mainloop:
         if self.scales and self.scales.sides[0].slack:
             own_row += self.scales.shift(work.tile)
 
-        def read_scales(stage: Stage, row: int, at: int) -> Iterator[Value] | None:
+        def read_scales(stage: Stage, row: int, at: int, step: Value) -> Iterator[Value] | None:
+            if self.passes:
+                return iter([self.passes.weight(work.step(step))] * count)
             return self.scales.read(stage, fragment, (own_row + row, across), count, at) if self.scales else None
 
         def scaled(values: Registers, factors: Iterator[Value] | None) -> list[Value]:
             return [value * factor for value, factor in zip(values, factors, strict=True)] if factors else list(values)
 
-        first_factors = [read_scales(first, row, at) for row, at, _ in parts]
+        first_factors = [read_scales(first, row, at, 0) for row, at, _ in parts]
         wait_for_wgmma(*sums)
         consumer.release()
         for (_, _, totals), factors in zip(parts, first_factors, strict=True):
             totals.assign(scaled(totals, factors))
-        for _ in loop(1, work.steps):
+        for step in loop(1, work.steps):
             stage = self._wait(ready[0])
             for index, (row, at, totals) in enumerate(parts):
                 # Before the MMAs: a load issued among them waits for the tensor cores, and holds up those behind it.
-                factors, is_last = read_scales(stage, row, at), index == len(parts) - 1
+                factors, is_last = read_scales(stage, row, at, step), index == len(parts) - 1
                 a, b = stage.tile(0), _rows_of(stage.tile(1), 2 * at, columns)
                 wgmma(fresh, a, b, first_row + row, accumulate=never if index else False)
                 if is_last:
@@ -187,9 +191,11 @@ def _pin_banks(sums: Sequence[Registers]) -> None:
 
 
 def _rows_of(tile: SharedTile, first: int, count: int) -> SharedTile:
-    """Some rows of an FP8 tile, which is one slab."""
+    """Some rows of a tile that is one slab."""
     if count == tile.shape[0]:
         return tile
+    if tile.major == 0:
+        raise ValueError(f"A tile of {tile.shape[0]} columns is promoted in halves, so K must be contiguous in b.")
     part = SharedTile(tile.dtype, (count, tile.shape[1]))
     return part.at(tile.address + tile.unswizzled_offset(first, 0), tile.slot * (tile.shape[0] // count))
 

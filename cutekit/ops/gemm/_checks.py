@@ -27,6 +27,7 @@ class Options(NamedTuple):
     fast_accum: bool = False
     config: Any = None
     alpha_power: int = 0  # as in `Epilogue`
+    in_parts: bool = False  # `a` and `b` are the bfloat16 parts of float32 operands.
 
 
 class Result(NamedTuple):

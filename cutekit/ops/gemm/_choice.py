@@ -13,7 +13,7 @@ from cutekit._kernels.gemm.operands import NAMES, Operands
 from cutekit.device.mma import torch_allows_tf32
 from cutekit.ops._call_path import Call, Launch, NewTensor, Operator
 from cutekit.ops._tensors import check_writable
-from cutekit.ops.gemm import _warps, heuristics
+from cutekit.ops.gemm import _parts, _warps, heuristics
 from cutekit.ops.gemm._checks import Options, check
 from cutekit.ops.gemm._launch import tma_launch
 from cutekit.ops.gemm._problem import Problem
@@ -29,7 +29,8 @@ _TIMED = 8
 class Selection(NamedTuple):
     """There is no `launch` if the product is empty, or if the operands in `repack` must first be replaced.
 
-    `ranked` has the cost model's candidates, best first, if it made the choice.
+    `ranked` has the cost model's candidates, best first, if it made the choice. With `in_parts`, the operands must
+    first be split, and the call repeated with those options.
     """
 
     problem: Problem
@@ -38,6 +39,7 @@ class Selection(NamedTuple):
     config: Any = None
     launch: Launch | None = None
     ranked: Sequence[heuristics.Candidate] = ()
+    in_parts: Options | None = None
 
 
 def describe(tensors: Operands, options: Options) -> tuple[Problem, NewTensor]:
@@ -45,7 +47,8 @@ def describe(tensors: Operands, options: Options) -> tuple[Problem, NewTensor]:
     result = check(tensors, options.out_dtype, options.activation)
     out = torch.empty(result.shape, dtype=result.dtype, device="meta") if tensors.out is None else tensors.out
     check_writable("out", out)
-    return Problem.of(tensors._replace(out=out), result, options), NewTensor.like(out)
+    kind = _parts.PartsProblem if options.in_parts else Problem
+    return kind.of(tensors._replace(out=out), result, options), NewTensor.like(out)
 
 
 def select(tensors: Operands, options: Options, target: Target) -> Selection:
@@ -60,6 +63,8 @@ def select(tensors: Operands, options: Options, target: Target) -> Selection:
         return Selection(problem, out)
     if scales := narrow_scales(tensors, bool(problem.scale_rows)):
         return Selection(problem, out, scales)
+    if _parts.takes(problem, config, torch_allows_tf32()):
+        return Selection(problem, out, in_parts=options._replace(out_dtype=out.dtype, in_parts=True))
     if _warps.takes(problem, config):
         return Selection(problem, out, (), *_warps.select(problem, config, target.sm_count, torch_allows_tf32()))
     if repack := needs_repacking(problem):
@@ -92,7 +97,10 @@ def _prepare(tensors: Operands, options: tuple[Any, ...], target: Target) -> Cal
         has_block_scales = bool(chosen.problem.scale_rows)
         return Call(substitute=functools.partial(repacked, names=chosen.repack, has_block_scales=has_block_scales))
     is_current = (lambda: torch_allows_tf32() == tf32) if tensors.a.dtype == torch.float32 else None
-    resize = resizer(chosen.problem, tensors, chosen.out.dtype, target) if chosen.ranked and not is_current else None
+    if chosen.in_parts:
+        return Call(substitute=_parts.in_parts, is_current=is_current, options=chosen.in_parts)
+    can_resize = chosen.ranked and not is_current and not isinstance(chosen.problem, _parts.PartsProblem)
+    resize = resizer(chosen.problem, tensors, chosen.out.dtype, target) if can_resize else None
     return Call([chosen.launch] if chosen.launch else [], {"out": chosen.out}, is_current=is_current, resize=resize)
 
 

@@ -14,6 +14,7 @@ from cutekit.ops.gemm._api import as_matrices, gemm, normalize
 from cutekit.ops.gemm._checks import Options
 from cutekit.ops.gemm._choice import AUTOTUNE, select
 from cutekit.ops.gemm._operator import split_alpha
+from cutekit.ops.gemm._parts import in_parts
 from cutekit.ops.gemm._repack import repacked
 from cutekit.runtime import target_for
 
@@ -57,15 +58,20 @@ def explain_gemm(a: Tensor, b: Tensor, **keywords: Any) -> GemmChoice:
         repack += chosen.repack
         tensors = repacked(tensors, chosen.repack, bool(chosen.problem.scale_rows), copies=False)
         chosen = select(tensors, options, target)
+    problem = chosen.problem
+    if is_split := chosen.in_parts:
+        chosen = select(in_parts(tensors, copies=False), is_split, target)
     if chosen.launch is None:
         raise ValueError(f"The product has shape {chosen.out.shape}, so gemm launches nothing. Ask about a larger one.")
 
-    problem = chosen.problem
     reasons = [f"M, N, K = {problem.m}, {problem.n}, {problem.k} in {problem.batch_count} batches on {target.name}"]
     if isinstance(chosen.config, gemm_warps.Config):
         return GemmChoice(chosen.config, {}, (), 0, (*reasons, *_about_warps(chosen.launch)))
     reasons += [f"TMA cannot load {name} as it lies, so it is repacked first" for name in repack if name in "ab"]
     reasons += [f"{name} is converted to float32 first" for name in repack if name not in "ab"]
+    if is_split:
+        repack += ("a", "b")
+        reasons += ["a and b are first split into three bfloat16 parts each, and six products of those are added up"]
     reasons += ["the fastest when timed on this GPU"] if options.config == AUTOTUNE else _about_ranking(chosen)
     plans, notes = _about_tma(chosen.launch)
     return GemmChoice(chosen.config, plans, repack, chosen.launch.workspace_bytes, (*reasons, *notes))

@@ -51,7 +51,7 @@ class Launcher:
         self._slots, self._padded_slots = (int(occupancy.clusters(size, ctas)) for ctas in (kernel.ctas_per_sm, 1))
         self._batches, self._k_tiles = (problem.batches[0], problem.batches[1]), -(-problem.k // kernel.tile_k)
         self._can_overlap, self._partial_bytes = problem.can_overlap_tiles(), kernel.partials.bytes
-        self._can_reduce_in_cluster = kernel.can_reduce_in_cluster
+        self._can_reduce_in_cluster, self._least_splits = kernel.can_reduce_in_cluster, problem.least_splits
         self._tile_bytes = [load.matrix.bytes if load.matrix else load.plan.bytes_per_tile for load in kernel.loads]
         strides = kernel_strides(problem)
         self._strides = strides.out, tuple(strides.terms)
@@ -63,14 +63,15 @@ class Launcher:
         shape, size, slots, batches = self._cluster.shape, self._cluster.size, self._slots, self._batches
         extents = self._tile[0] * shape[0], self._tile[1] * shape[1]
         tiles = -(-m // extents[0]), -(-n // extents[1])
-        splits = min(config.splits, self._k_tiles)
-        in_cluster = config.reduce_in == "cluster" and splits > 1
+        splits = min(max(config.splits, self._least_splits), self._k_tiles)
+        in_cluster = config.reduce_in == "cluster" and 1 < splits <= config.splits
         if in_cluster and (not self._can_reduce_in_cluster or splits > MAX_CLUSTER):
             raise ValueError(
                 f"{config} cannot add its splits within a cluster. That takes at most {MAX_CLUSTER} splits, no "
                 'multicast, no ping-pong, and stages that can hold the tile in float32. Use reduce_in="workspace".'
             )
-        whole = 0 if in_cluster else tiles[0] * tiles[1] * batches[0] * batches[1] // slots * slots
+        splits_all = in_cluster or self._least_splits > 1
+        whole = 0 if splits_all else tiles[0] * tiles[1] * batches[0] * batches[1] // slots * slots
         axis = int(n < m)  # Panels of the smaller operand stay in L2 while the larger one streams past.
         # Neighbours in the order should also share the operand that a cluster does not, which takes a thinner panel.
         panel = config.panel or max(1, _PANEL_ROWS // (extents[axis] * shape[axis]))

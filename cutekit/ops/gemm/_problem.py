@@ -112,6 +112,11 @@ class Problem:
         """Matrices in the batch."""
         return math.prod(self.batches)
 
+    @property
+    def least_splits(self) -> int:
+        """Along K, of every tile, for accuracy's sake."""
+        return 1
+
     def _present(self) -> dict[str, View]:
         return {name: view for name, view in self.views._asdict().items() if view is not None}
 

@@ -29,7 +29,7 @@ def takes(problem: Problem, config: Any) -> bool:
             raise ValueError("cutekit.gemm_warps has no block scales. Leave config unset.")
         return True
     if config is not None and not isinstance(config, str):
-        if is_wide:
+        if problem.a.dtype == "float64":
             raise TypeError(f"{config} cannot multiply {problem.a.dtype}. Pass None or a cutekit.gemm_warps.Config.")
         return False
     return is_wide or problem.batch_count > 1 and max(problem.m, problem.n, problem.k) <= _SMALL
@@ -39,11 +39,11 @@ def select(problem: Problem, config: Any, sm_count: int, tf32: bool) -> tuple[Co
     """The caller's config or else the best one, and its launch. The kernel's output always runs along its rows."""
     swap = problem.out.is_column_major
     problem = problem.transposed() if swap else problem
-    config = config if isinstance(config, Config) else _choose(problem, sm_count)
+    config = config if isinstance(config, Config) else _choose(problem, sm_count, tf32 and problem.a.dtype == "float32")
     return config, launch_of(problem, _kernel(problem, config, tf32), _params(problem, config), 0, swap)
 
 
-def _choose(problem: Problem, sm_count: int) -> Config:
+def _choose(problem: Problem, sm_count: int, tf32: bool) -> Config:
     m, n, k, size = problem.m, problem.n, problem.k, problem.a.element_bytes
     if 0 < k <= _ELEMENT_K and m * n * (k + _ELEMENT_SETUP) <= _TILE_COST and m * n * problem.batch_count < 2**30:
         return Config((1, 1), k, teams=16)
@@ -52,7 +52,7 @@ def _choose(problem: Problem, sm_count: int) -> Config:
         tile = _padded(rows, size, is_contiguous=problem.a.strides[0] == 1), _padded(columns, size)
         if -(-m // tile[0]) * -(-n // tile[1]) * problem.batch_count >= sm_count:
             break
-    warps = (2, 2) if size == 8 and tile == (64, 64) else (tile[0] // STRIP, 1)
+    warps = (2, 2) if size >= 4 and not tf32 and tile == (64, 64) else (tile[0] // STRIP, 1)
     depth = _padded(k, size, step=8)
     if k > _SMALL or sum(tile) * depth * size > _WHOLE_K_BYTES:
         return Config(tile, (128 if sum(tile) > 64 else 256) // size, warps, stages=3)

@@ -174,7 +174,7 @@ def _multiplier(op: _Operation, cta: Cta, shape: Shape, given: _Operands, b: Sha
         b_values = np.stack(np.vsplit(b_values, 2)).repeat(2, 0) if folded else b_values[None]
         if scales:
             a_values, b_values = _apply_scales(a_values, b_values, shape, *scales)
-        _accumulate(d, a_values @ b_values.transpose(0, 2, 1), shape, given.keep, disabled)
+        _accumulate(d, _floats.matmul(a_values, b_values.transpose(0, 2, 1)), shape, given.keep, disabled)
         if given.shifts_a and isinstance(a, _Region):
             _shift_rows(a)
 

@@ -9,6 +9,7 @@ import dataclasses
 
 import numpy as np
 
+from cutekit.sim import _floats
 from cutekit.sim._advice import WGMMA
 from cutekit.sim._cta import Cta
 from cutekit.sim._decode import Instruction, Step, Waiting, bit_set, instruction
@@ -108,7 +109,7 @@ def _multiply(i: Instruction) -> Step:
             addend = np.zeros((1, 1), a.dtype)
         elif addend is None:
             addend = accumulator.matrix([regs[slot] for slot in d])
-        sums = _fp8_sum(a, b, addend, a_kind, b_kind) if truncates else a @ b + addend
+        sums = _fp8_sum(a, b, addend, a_kind, b_kind) if truncates else _floats.matmul(a, b) + addend
         if hands_on:
             group.handed_on[rank] = sums
             return

@@ -116,7 +116,8 @@ def _offered(problem: Problem, occupancy: Occupancy, whole_menu: bool) -> tuple[
     upright = problem.transposed() if transposed else problem
     # A wide swapped tile needs TMA to store it, and would have a block scale for each of its columns.
     can_swap = upright.store(tile_columns=128) == "tma" and problem.out.element_bytes == 2 and not problem.scale_rows
-    oriented = _oriented(problem.a.element_bytes, transposed, problem.n <= _NARROW, can_swap)
+    size = 1 if problem.spec(128).promote else problem.a.element_bytes  # FP8's tiles leave room for promotion.
+    oriented = _oriented(size, transposed, problem.n <= _NARROW, can_swap)
     seen = problem, problem.transposed()
     menu = tuple(c for c in oriented if not kernel_for(seen[c.swap], c).may_spill)
     menu = menu if whole_menu else _dozen(problem, menu, occupancy)
