@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,7 +23,7 @@ MODELS: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 TOKENS = 2, 4096
 CACHED_TOKENS = 1024
-_STOCK = "transformers"
+_SetUp = tuple[str, str]  # the names that `transformers` has for a way to run attention, and experts
 
 
 def _cudnn_attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, scaling: float, **_: Any) -> Any:
@@ -32,17 +33,27 @@ def _cudnn_attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, s
     return out.transpose(1, 2), None
 
 
-def _models(name: str, fp8: str | None, attention: str) -> tuple[Any, Any]:
+def _models(name: str, fp8: str | None, set_ups: list[_SetUp]) -> list[Any]:
+    """The converted model, and the stock one in each set-up. They share their weights."""
     import transformers
 
     transformers.AttentionInterface.register("cudnn_causal", _cudnn_attention)
     config = transformers.AutoConfig.for_model(**_COMMON, **MODELS[name])
     with torch.device("cuda"):
-        stock = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=torch.bfloat16, attn_implementation=attention
-        )
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    stock = [copy.deepcopy(model, {id(x): x for x in model.parameters()}) for _ in set_ups]
+    for each, (attention, experts) in zip(stock, set_ups, strict=True):
+        each.set_attn_implementation(attention)
+        if experts:
+            each.set_experts_implementation(experts)
     torch.compiler.reset()
-    return cutekit.nn.convert(copy.deepcopy(stock), fp8, verbose=False), stock
+    return [cutekit.nn.convert(model, fp8, verbose=False), *stock]
+
+
+def _set_ups(name: str, batch: int | None) -> list[_SetUp]:
+    """Those that may be the fastest. `batched_mm` copies an expert's weights for each token, which suits only a few."""
+    experts = ["grouped_mm", *["batched_mm"] * (batch == 1)] if "num_experts" in MODELS[name] else [""]
+    return list(itertools.product(["sdpa", "eager"] if batch else ["cudnn_causal"], experts))
 
 
 def _whole_sequences(model: Any, ids: Tensor, trains: bool) -> Callable[[], Tensor]:
@@ -76,11 +87,13 @@ def _one_token(model: Any, ids: Tensor) -> Callable[[], Tensor]:
 
 def case(group: str, name: str, fp8: str | None = None, batch: int | None = None) -> Case:
     """Prefill, a training step, or with `batch` a decoding step. The error is that of the logits against stock's."""
+    set_ups = _set_ups(name, batch)
+    names = [OURS, *(" ".join(["transformers", *set_up]).strip() for set_up in set_ups)]
 
     def steps() -> tuple[Any, ...]:
         ids = torch.randint(_COMMON["vocab_size"], (batch, CACHED_TOKENS) if batch else TOKENS, device="cuda")
         make = _one_token if batch else functools.partial(_whole_sequences, trains="train" in group)
-        return tuple(make(model, ids) for model in _models(name, fp8, "sdpa" if batch else "cudnn_causal"))
+        return tuple(make(model, ids) for model in _models(name, fp8, set_ups))
 
     return Case(
         group,
@@ -88,8 +101,8 @@ def case(group: str, name: str, fp8: str | None = None, batch: int | None = None
         flops=0,
         bytes=0,
         make_inputs=steps,
-        contenders={OURS: lambda ours, stock: ours(), _STOCK: lambda ours, stock: stock()},
-        error=lambda logits, ours, stock: relative_error(logits, stock().double()),
+        contenders={name: functools.partial(lambda i, *steps: steps[i](), i) for i, name in enumerate(names)},
+        error=lambda logits, ours, stock, *_: relative_error(logits, stock().double()),
         tolerance=0.2 if fp8 else 0.1,  # Rounding changes a few tokens' experts.
         rotates=False,
     )

@@ -16,18 +16,51 @@ from cutekit.ops.quantize import quantize
 
 
 def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """Sorts the tokens by expert without moving them. An index past the last expert adds nothing."""
-    (tokens, top_k), name = top_k_index.shape, "gate_up_proj" if self.has_gate else "up_proj"
-    (x,) = autocast(hidden_states)
+    """Sorts the tokens by expert. An index past the last expert adds nothing."""
+    (x,), name = autocast(hidden_states), "gate_up_proj" if self.has_gate else "up_proj"
     experts, order = top_k_index.flatten().sort(stable=True)
     numbers = torch.arange(len(self.down_proj), dtype=experts.dtype, device=experts.device)
     offsets, gate = torch.searchsorted(experts, numbers, right=True, out_int32=True), fused_gate(self)
-    hidden = _project(self, name, x, offsets, gather=order // top_k, activation=gate)
+    tokens, weights = order // top_k_index.shape[1], top_k_weights.flatten()[order]
+    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+    places = places.view(top_k_index.shape)
+
+    # The weight gradient needs a sorted copy of the tokens. Otherwise the GEMM gathers them as it loads.
+    trains = torch.is_grad_enabled() and (x.requires_grad or self.down_proj.requires_grad)
+    x, gather = (_Spread.apply(x, tokens, places), None) if trains else (x, tokens)
+    # Weighing the narrower result makes the weights' gradient cheaper, but would not weigh a later bias.
+    early, late = (weights, None) if gate and not self.has_bias else (None, weights)
+    hidden = _project(self, name, x, offsets, gather=gather, activation=gate, row_weights=early)
     if gate is None:
         hidden = self._apply_gate(hidden) if self.has_gate else self.act_fn(hidden)
-    rows = _project(self, "down_proj", hidden, offsets, row_weights=top_k_weights.flatten()[order])
-    places = torch.empty_like(order).scatter_(0, order, torch.arange(order.numel(), device=order.device))
-    return rows[places].view(tokens, top_k, rows.shape[-1]).sum(1).to(hidden_states.dtype)
+    rows = _project(self, "down_proj", hidden, offsets, row_weights=late)
+    return _Collect.apply(rows, tokens, places).to(hidden_states.dtype)
+
+
+class _Spread(torch.autograd.Function):
+    """Gives each row its token. This and `_Collect` are each other's gradients, so neither needs atomic additions."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(places)
+        return x[tokens]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad[ctx.saved_tensors[0]].sum(1), None, None
+
+
+class _Collect(torch.autograd.Function):
+    """Adds up each token's rows."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(tokens)
+        return rows[places].sum(1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad[ctx.saved_tensors[0]], None, None
 
 
 def _project(experts: Any, name: str, x: Tensor, offsets: Tensor, **options: Any) -> Tensor:
