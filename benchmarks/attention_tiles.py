@@ -1,4 +1,4 @@
-"""The costs in `cutekit/ops/attention/_tiles.py`.
+"""Hopper's costs in `cutekit/ops/attention/_tiles.py`.
 
 python benchmarks/attention_tiles.py            derives them from attention_tiles.json, with no GPU
 python benchmarks/attention_tiles.py --measure  first times every tile on this GPU, and rewrites that file
@@ -11,11 +11,10 @@ from pathlib import Path
 
 import torch
 
-from cutekit._kernels.attention.kernel import AttentionKernel
 from cutekit._kernels.attention.operands import Operands
 from cutekit.ops.attention._call import ATTENTION, Options
 from cutekit.ops.attention._choice import Choice
-from cutekit.ops.attention._tiles import TILES, Cost
+from cutekit.ops.attention._tiles import TILES, Cost, kernel_of
 from cutekit.runtime import compile_all
 from cutekit.runtime._tune import capture, race
 
@@ -48,7 +47,7 @@ def microseconds(graphs):
 
 
 def measure():
-    compile_all(map(AttentionKernel, TILES), "sm_90a")
+    compile_all(map(kernel_of, TILES), "sm_90a")
     sm_count = torch.cuda.get_device_properties(0).multi_processor_count
     tiles = {
         f"{label(config)}; {blocks} blocks": graph(

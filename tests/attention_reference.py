@@ -5,6 +5,10 @@ import math
 import torch
 
 import cutekit
+from cutekit._kernels.attention.mask import UNLIMITED
+from cutekit._kernels.attention.operands import Operands
+from cutekit.ops.attention._call import ATTENTION, Options
+from cutekit.ops.attention._choice import Hints
 
 FP8 = torch.float8_e4m3fn
 TOLERANCES = {torch.bfloat16: 5e-3, torch.float16: 7e-4, FP8: 4e-2}
@@ -36,6 +40,18 @@ def paged(k, v, page_size, lengths):
             pool[table[i, keys // page_size], keys % page_size] = x[i, :length].float()
         table[i, -(-length // page_size) :] = -1
     return pools[0].to(k.dtype), pools[1].to(v.dtype), table.int()
+
+
+def attend(choice, q, k, v, causal=False, window_size=(UNLIMITED, UNLIMITED), softcap=0.0, **tensors):
+    """The output and the log-sum-exp, from the kernel and the splits of `choice`."""
+    hints = Hints(window_size[0], 0 if causal else window_size[1], softcap > 0)
+    options = Options(hints, return_lse=True, choice=choice)
+    return tuple(ATTENTION.run(Operands(q, k, v, **tensors), (q.shape[-1] ** -0.5, 1.0, softcap), options)[-2:])
+
+
+def kernel_name(config):
+    kind = "-pretransposed" * config.pretranspose + "-widens" * config.widens
+    return f"{config.dtype}-{config.head_size}-{config.rows}x{config.block}{kind}"
 
 
 def sequence_reference(q, k, v, causal=False, softmax_scale=None, window_size=(None, None), softcap=0, sinks=None, **_):

@@ -29,11 +29,14 @@ def pytest_runtest_setup(item):
 def pytest_generate_tests(metafunc):
     """`device` runs a test for each architecture: on the card if it is that one, else in the simulator."""
     if "device" in metafunc.fixturenames:
-        only = metafunc.definition.get_closest_marker("only")
+        only, slow = map(metafunc.definition.get_closest_marker, ("only", "slow_on"))
+        marks = {
+            name: [pytest.mark.simulated] + [pytest.mark.slow] * bool(slow and name in slow.args) for name in ARCHS
+        }
         params = [
             pytest.param(name, id=name, marks=getattr(pytest.mark, name))
             if name == card()
-            else pytest.param(name, id=f"simulated-{name}", marks=pytest.mark.simulated)
+            else pytest.param(name, id=f"simulated-{name}", marks=marks[name])
             for name in (only.args if only else ARCHS)
         ]
         metafunc.parametrize("device", params, indirect=True)

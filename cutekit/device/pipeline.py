@@ -60,7 +60,7 @@ class Pipeline:
     tiles: tuple[SharedTile, ...]
     full_arrivals: int
     tcgen05: Literal["reads", "fills"] | None = None
-    _base: Value | None = None  # of shared memory, if it is pinned
+    _base: Value | None = None  # of shared memory, if it is pinned or moved
 
     @classmethod
     def allocate(
@@ -133,10 +133,14 @@ class Pipeline:
 
     def consumer(self, *, pin: bool = False) -> "Consumer":
         """The reading side, for each consumer warp. `pin` spends two registers to spare a tight loop its S2Rs."""
-        pipeline = replace(self, _base=cute.arch.make_warp_uniform(shared_address())) if pin else self
+        pipeline = replace(self, _base=cute.arch.make_warp_uniform(self._at(0))) if pin else self
         return Consumer(
             pipeline, _Position(self.stages), _Position(self.stages), keep_in_register(lane_index()) if pin else None
         )
+
+    def moved(self, distance: Value) -> "Pipeline":
+        """The like ring that lies `distance` bytes further on, which may be known only at run time."""
+        return replace(self, _base=self._at(0) + distance)
 
     def _at(self, offset: int) -> Value:
         return shared_address(offset) if self._base is None else self._base + offset

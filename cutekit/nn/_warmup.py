@@ -65,8 +65,9 @@ def warmup(
     model = what if isinstance(what, Module) else torch.nn.ModuleList(map(_layer_for, what))
     for run, features, dtype in _distinct_layers(model, autocast):
         collector.collect(run, features, dtype, backward)
-    if bridge and collector.family == "sm90":
-        collector.kernels |= dict.fromkeys(bridge.attention_kernels(model, autocast, backward))
+    if bridge:  # Only Hopper has a kernel for attention's backward pass.
+        trains = backward and collector.family == "sm90"
+        collector.kernels |= dict.fromkeys(bridge.attention_kernels(model, autocast, trains, arch))
     if not collector.kernels:
         raise ValueError("Nothing here runs on cutekit. Call cutekit.nn.convert on the model first.")
     compile_all(collector.kernels, collector.arch, workers, progress)

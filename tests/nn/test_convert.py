@@ -8,7 +8,7 @@ from products import error, normal
 
 import cutekit
 
-hopper = pytest.mark.only("sm90")
+slow_on_blackwell = pytest.mark.slow_on("sm100")
 
 
 class FeedForward(torch.nn.Module):
@@ -34,7 +34,7 @@ def converted(model, **keywords):
     return cutekit.nn.convert(model, verbose=False, **keywords)
 
 
-@hopper
+@slow_on_blackwell
 def test_linear_follows_autocast(device):
     x, weight = (torch.randn(shape, device=device, requires_grad=True) for shape in ((2, 12, 64), (64, 64)))
     with torch.autocast(device.type, torch.bfloat16):
@@ -51,7 +51,7 @@ def test_only_what_is_exactly_a_gated_mlp_is_fused():
     }
 
 
-@hopper
+@slow_on_blackwell
 def test_a_fused_mlp_is_right_when_copied_or_hooked(device):
     stock, x = FeedForward().to(device, torch.bfloat16), normal(20, 64, device=device)
     model, seen = converted(copy.deepcopy(stock)), []
@@ -84,7 +84,7 @@ def test_an_unknown_recipe_changes_nothing():
     assert type(model) is torch.nn.Linear
 
 
-@hopper
+@slow_on_blackwell
 @pytest.mark.parametrize(
     "recipe", [pytest.param("tensor", marks=pytest.mark.slow), pytest.param("row", marks=pytest.mark.slow), "block"]
 )
@@ -104,7 +104,7 @@ def test_training_in_fp8(device, recipe):
     assert all(1e-2 < value < 8e-2 for value in errors[:3]) and errors[3] < 4e-3
 
 
-@hopper
+@slow_on_blackwell
 def test_inference_from_a_block_scaled_checkpoint(device):
     layer, x = torch.nn.Linear(128, 144).to(device, torch.bfloat16), normal(48, 128, device=device)
     with torch.no_grad():

@@ -10,7 +10,7 @@ from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 import cutekit
 
-pytestmark = pytest.mark.only("sm90")
+pytestmark = pytest.mark.slow_on("sm100")
 SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 64}
 SIZES |= {"num_attention_heads": 1, "num_key_value_heads": 1, "initializer_range": 0.15, "pad_token_id": 0}
 WINDOWED = {"num_hidden_layers": 2, "sliding_window": 4}
@@ -75,6 +75,7 @@ def test_packed_sequences(device, compiled):
     assert error(ours, exact.double()) < 3e-2
 
 
+@pytest.mark.only("sm90")
 @pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_moe", marks=pytest.mark.slow)])
 def test_gradients_with_activation_checkpointing(device, family):
     (model, stock), ids, mask = models(family, device), tokens(device), torch.tensor(PADDED, device=device)
@@ -119,6 +120,18 @@ def test_dropout_is_refused(device):
         models("gpt2", device)[0].train()(tokens(device))
 
 
+def test_on_blackwell_attention_is_converted_only_for_inference():
+    config = transformers.AutoConfig.for_model("llama", **FAMILIES["llama"])
+    with cutekit.sim.emulate("sm_100a") as gpu, torch.no_grad():
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).cuda()
+        stock, ids = copy.deepcopy(model).float(), tokens("cuda")
+        cutekit.nn.convert(model, verbose=False)
+        assert "no backward pass on Blackwell" in cutekit.nn.report(model).left["model.layers.0.self_attn"]
+        assert not cutekit.nn.report(cutekit.nn.convert(model.eval(), verbose=False)).left
+        assert error(model(ids).logits, stock(ids).logits.double()) < 3e-2
+    assert any("attention_sm100" in launch.name for launch in gpu.launches)
+
+
 def test_the_name_works_without_convert():
     assert cutekit.nn
     config = transformers.AutoConfig.for_model("qwen3_moe", **FAMILIES["qwen3_moe"])
@@ -134,6 +147,7 @@ def test_a_float32_model_keeps_its_attention_and_says_why():
 
 
 @pytest.mark.slow
+@pytest.mark.only("sm90")
 @pytest.mark.timeout(3600)
 def test_a_pretrained_model_is_as_near_to_float32_as_the_stock_one(device):
     """This downloads the model."""

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 import cutekit
 from cutekit import runtime
+from cutekit._architectures import ARCHITECTURES
 from cutekit._kernels.copy.tma import TmaCopy
 from cutekit.cli import app
 from cutekit.nn import _warmup
@@ -35,15 +36,20 @@ class Needs(_warmup._Collector):
         pass
 
 
-@pytest.mark.parametrize(("backward", "fp8"), [(False, None), (True, None), (False, "block")])
-def test_no_batch_needs_a_kernel_that_the_warm_up_left_out(no_compiling, backward, fp8):
+@pytest.mark.parametrize(
+    ("arch", "backward", "fp8"),
+    [("sm_90a", False, None), ("sm_90a", True, None), ("sm_90a", False, "block")]
+    + [pytest.param("sm_100a", False, fp8, marks=pytest.mark.slow) for fp8 in (None, "block")],
+)
+def test_no_batch_needs_a_kernel_that_the_warm_up_left_out(no_compiling, arch, backward, fp8):
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
     with torch.device("meta"):
         config = transformers.LlamaConfig(num_hidden_layers=1, vocab_size=128256, **sizes)
         model = cutekit.nn.convert(
             transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), fp8, verbose=False
         )
-    warmed, needs, rng = cutekit.warmup(model, backward=backward, arch="sm_90a"), Needs("sm_90a", 132), random.Random(0)
+    warmed, rng = cutekit.warmup(model, backward=backward, arch=arch), random.Random(0)
+    needs = Needs(arch, ARCHITECTURES[arch].sm_count)
     for _ in range(25):
         ids = torch.empty(rng.choice([1, 1, 3, 32]), round(2 ** rng.uniform(0, 12)), dtype=torch.int64, device="meta")
         with runtime.use_target(needs), _warmup._RunForReal(), torch.set_grad_enabled(backward):

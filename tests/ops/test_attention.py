@@ -8,7 +8,7 @@ from attention_reference import FP8, assert_right, error, random_qkv, reference,
 import cutekit
 from cutekit.runtime import DeviceError
 
-pytestmark = pytest.mark.only("sm90")
+pytestmark = pytest.mark.slow_on("sm100")
 BF16 = torch.bfloat16
 
 
@@ -197,8 +197,6 @@ def test_refusals(arguments, kind, message):
 def test_other_devices_are_refused():
     with pytest.raises(DeviceError, match="CUDA GPU"):
         cutekit.attention(**tensors())
-    with cutekit.sim.device("sm_100a"), pytest.raises(DeviceError, match="sm90 .* only"):
-        cutekit.attention(**tensors())
 
 
 def test_no_grad_allows_inputs_that_require_gradients(device):
@@ -213,6 +211,7 @@ LENGTHS = [
 
 
 @pytest.mark.sm90
+@pytest.mark.sm100
 @pytest.mark.parametrize("lengths", LENGTHS, ids=str)
 @pytest.mark.parametrize(("heads", "kv_heads"), [(5, 5), (8, 1), (32, 32), (40, 5)])
 @pytest.mark.parametrize("batch", [1, 2])
@@ -225,6 +224,7 @@ def test_the_large_grid(dtype, causal, batch, heads, kv_heads, lengths):
 
 
 @pytest.mark.sm90
+@pytest.mark.sm100
 @pytest.mark.parametrize("size", [64, 128, 256])
 @pytest.mark.parametrize("dtype", [FP8, BF16, torch.float16], ids=str)
 def test_each_type_and_size_from_decode_to_prefill(dtype, size):
@@ -237,6 +237,7 @@ def test_each_type_and_size_from_decode_to_prefill(dtype, size):
 
 
 @pytest.mark.sm90
+@pytest.mark.sm100
 @pytest.mark.parametrize("size", [64, 128, 256])
 @pytest.mark.parametrize("queries", [1, 20000])
 def test_fp8_over_65536_keys_with_positive_values(size, queries):
@@ -247,6 +248,7 @@ def test_fp8_over_65536_keys_with_positive_values(size, queries):
 
 
 @pytest.mark.sm90
+@pytest.mark.sm100
 def test_a_graph_follows_new_inputs_and_lengths():
     torch.manual_seed(0)
     qkv, lengths = random_qkv("cuda", BF16, None, 6000, 6000, 16, 16, 128), starts([2000] * 3, "cuda")
@@ -263,6 +265,7 @@ def test_a_graph_follows_new_inputs_and_lengths():
 
 
 @pytest.mark.sm90
+@pytest.mark.sm100
 def test_chained_calls_repeat_exactly_and_take_no_more_memory_than_their_output():
     q, k, v = random_qkv("cuda", BF16, 1, 16384, 16384, 4, 4, 128)
     first = cutekit.attention(cutekit.attention(q, k, v, causal=True), k, v)
@@ -274,6 +277,7 @@ def test_chained_calls_repeat_exactly_and_take_no_more_memory_than_their_output(
 
 
 @pytest.mark.sm90
+@pytest.mark.sm100
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
 def test_packed_sequences_with_no_memory_before_them(dtype):
     """Freeing each tensor's neighbours unmaps them, so a descriptor that started early would fault."""

@@ -11,6 +11,7 @@ import torch
 from attention_reference import FP8, assert_gradients, assert_right, ints, paged, starts
 
 import cutekit
+from cutekit.runtime import target_for
 
 TYPES = [(torch.bfloat16,) * 2] * 3 + [(torch.float16,) * 2] * 2 + [(FP8, FP8)] * 2
 TYPES += [(torch.bfloat16, FP8), (torch.float16, FP8)]
@@ -97,20 +98,20 @@ def fuzz(seed, calls, device, scale):
         rng = random.Random(1000 * seed + call)
         torch.manual_seed(1000 * seed + call)
         q, k, v, options = draw_call(model, rng, device, scale)
-        if model["page_size"] or k.dtype == FP8:
+        if model["page_size"] or k.dtype == FP8 or target_for(q.device).family != "sm90":
             assert_right(cutekit.attention(q, k, v, return_lse=True, **options), q, k, v, **options)
         else:
             assert_gradients(q, k, v, through_lse=rng.random() < 0.5, **options)
 
 
 @pytest.mark.sm90
+@pytest.mark.sm100
 @pytest.mark.parametrize("seed", range(30))
 def test_on_the_card(seed):
     fuzz(seed, 12, "cuda", scale=30)
 
 
 @pytest.mark.slow
-@pytest.mark.only("sm90")
 @pytest.mark.parametrize("seed", range(9))
 def test_on_short_sequences(device, seed):
     fuzz(seed, 3, device, scale=3)

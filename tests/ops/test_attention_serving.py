@@ -8,7 +8,7 @@ from attention_reference import FP8, assert_right, error, ints, paged, random_qk
 
 import cutekit
 
-pytestmark = pytest.mark.only("sm90")
+pytestmark = pytest.mark.slow_on("sm100")
 BF16 = torch.bfloat16
 
 
@@ -151,6 +151,7 @@ def test_large_logits(device, dtype, entry):
 
 
 @pytest.mark.sm90
+@pytest.mark.sm100
 @pytest.mark.parametrize("values", ["ones", "normal", "positive, and none for the strong key"])
 @pytest.mark.parametrize("strong", [0, 70000, -1])
 @pytest.mark.parametrize(("queries", "heads"), [(1, 132), (1, 1), (384, 132)])
@@ -165,6 +166,7 @@ def test_fp8_over_131072_keys_behind_a_strong_one(queries, heads, strong, values
 
 
 @pytest.mark.sm90
+@pytest.mark.sm100
 def test_one_graph_serves_a_whole_generation():
     torch.manual_seed(0)
     q, k, v = random_qkv("cuda", BF16, 3, 1, 9000, 8, 2, 128)

@@ -8,36 +8,23 @@ from pathlib import Path
 
 import pytest
 import torch
-from attention_reference import FP8, assert_right, error, ints, random_qkv, reference, starts
+from attention_reference import FP8, assert_right, attend, error, ints, kernel_name, random_qkv, reference, starts
 
-from cutekit._kernels.attention.kernel import AttentionKernel
-from cutekit._kernels.attention.mask import UNLIMITED
-from cutekit._kernels.attention.operands import Operands
 from cutekit.device.tma import MapExtents
 from cutekit.ops.attention import _tiles, _views, kernels_for
-from cutekit.ops.attention._call import ATTENTION, Options
 from cutekit.ops.attention._checks import Problem
 from cutekit.ops.attention._choice import Choice, Hints, choose
-from cutekit.ops.attention._tiles import TILES
-from cutekit.runtime import compile_kernel
+from cutekit.ops.attention._tiles import FAMILIES, TILES, kernel_of
+from cutekit.runtime import compile_kernel, target_for
 
-pytestmark = pytest.mark.only("sm90")
+pytestmark = pytest.mark.slow_on("sm100")
 
 
-def tile(dtype, size, is_small):
+def tile(device, dtype, size, is_small):
+    tiles = FAMILIES["sm90" if device is None else target_for(device).family].tiles
     return next(
-        x for x in TILES if (getattr(torch, x.dtype), x.head_size, x.warpgroups == 1) == (dtype, size, is_small)
+        x for x in tiles if (getattr(torch, x.dtype), x.head_size, x.warpgroups == 1) == (dtype, size, is_small)
     )
-
-
-def attend(choice, q, k, v, causal=False, **tensors):
-    options = Options(Hints(right=0 if causal else UNLIMITED), return_lse=True, choice=choice)
-    return tuple(ATTENTION.run(Operands(q, k, v, **tensors), (q.shape[-1] ** -0.5, 1.0, 0.0), options)[-2:])
-
-
-def name(config):
-    kind = "-pretransposed" * config.pretranspose + "-widens" * config.widens
-    return f"{config.dtype}-{config.head_size}-{config.rows}x{config.block}{kind}"
 
 
 def is_slow(config):
@@ -45,18 +32,21 @@ def is_slow(config):
     return config.widens or config.head_size in (96, 192)
 
 
-@pytest.mark.parametrize("config", [pytest.param(x, marks=[pytest.mark.slow] * is_slow(x)) for x in TILES], ids=name)
+@pytest.mark.only("sm90")
+@pytest.mark.parametrize(
+    "config", [pytest.param(x, marks=[pytest.mark.slow] * is_slow(x)) for x in TILES], ids=kernel_name
+)
 def test_every_kernel_is_right_and_keeps_its_tiles_in_registers(device, config):
     sizes = 1, config.rows - 3, 2 * config.block + 41, 1, 1, config.head_size, config.value_size
     q, k, v = random_qkv(device, getattr(torch, config.dtype), *sizes)
     qkv = q, *(x.to(getattr(torch, config.cache_dtype)) for x in (k, v))
     assert_right(attend(Choice(config), *qkv, causal=True), *qkv, causal=True)
-    assert compile_kernel(AttentionKernel(config), "sm_90a").stack_bytes <= 32  # a few scalars
+    assert compile_kernel(kernel_of(config), "sm_90a").stack_bytes <= 32  # a few scalars
 
 
 def test_warpgroups_keep_their_order_from_tile_to_tile(device):
     qkv = random_qkv(device, torch.bfloat16, 1, 300, 300, 3, 3, 128)
-    assert_right(attend(Choice(tile(torch.bfloat16, 128, False)), *qkv, causal=True), *qkv, causal=True)
+    assert_right(attend(Choice(tile(device, torch.bfloat16, 128, False)), *qkv, causal=True), *qkv, causal=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, FP8], ids=str)
@@ -66,9 +56,10 @@ def test_scores_that_keep_rising_rescale_the_output(device, dtype):
     q[..., 0] = torch.linspace(-8, 24, 20).view(20, 1)
     k[..., 0] = torch.tensor([12.0, 11, 6, 4, -20]).repeat_interleave(128).view(640, 1)
     q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
-    assert_right(attend(Choice(tile(dtype, 128, False)), q, k, v), q, k, v)
+    assert_right(attend(Choice(tile(device, dtype, 128, False)), q, k, v), q, k, v)
 
 
+@pytest.mark.only("sm90")
 def test_pretransposed_values_of_variable_lengths_leave_out_the_padding(device):
     config = next(x for x in TILES if x.pretranspose and x.head_size == 128)
     q, k, v = random_qkv(device, torch.bfloat16, None, 90, 460, 2, 2, 128)
@@ -82,12 +73,12 @@ def test_fp8_sums_do_not_drift(device):
     """Left in the tensor cores, each of these sums would be cut short 256 times."""
     q, k, v = random_qkv(device, torch.bfloat16, 1, 8, 8192, 1, 1, 64)
     q, k, v = q.to(FP8), k.to(FP8), v.abs().to(FP8)
-    assert error(attend(Choice(tile(FP8, 64, True)), q, k, v)[0], reference(q, k, v)[0]) < 3e-3
+    assert error(attend(Choice(tile(device, FP8, 64, True)), q, k, v)[0], reference(q, k, v)[0]) < 3e-3
 
 
 def test_split_keys_with_packed_heads(device):
     """Three heads leave a pack of four one short, and some splits of the short sequences have no keys."""
-    config = dataclasses.replace(tile(torch.bfloat16, 128, True), pack=4)
+    config = dataclasses.replace(tile(device, torch.bfloat16, 128, True), pack=4)
     qkv = random_qkv(device, torch.bfloat16, 1, 2, 1100, 3, 1, 128)
     assert_right(attend(Choice(config, 10), *qkv), *qkv)
     qkv = random_qkv(device, torch.bfloat16, None, 6, 170, 6, 2, 128)
@@ -100,7 +91,9 @@ def test_splits_follow_the_lengths_of_more_sequences_than_a_warp_has_lanes(devic
     lengths = [1] * 33 + [0, 700, 3, 390]
     q, k, v = random_qkv(device, torch.bfloat16, len(lengths), 1, 700, 1, 1, 128)
     tensors = {"seqused_k": ints(lengths, device), "sinks": torch.ones(1, device=device)}
-    assert_right(attend(Choice(tile(torch.bfloat16, 128, is_small), 40), q, k, v, **tensors), q, k, v, **tensors)
+    assert_right(
+        attend(Choice(tile(device, torch.bfloat16, 128, is_small), 40), q, k, v, **tensors), q, k, v, **tensors
+    )
 
 
 @pytest.mark.parametrize("target", [0, 8])
@@ -111,7 +104,7 @@ def test_tied_large_logits_give_the_mean(device, entry, target):
     q[:], k[:] = abs(entry), entry - abs(entry) / 2
     for key, value in ((5, 1), (7, 2), (300, 6)):
         k[:, key], v[:, key] = entry, value
-    out, lse = attend(Choice(tile(torch.bfloat16, 128, True), target), q, k, v)
+    out, lse = attend(Choice(tile(device, torch.bfloat16, 128, True), target), q, k, v)
     assert (out == 3).all()
     torch.testing.assert_close(lse.double(), reference(q, k, v)[1], rtol=1e-6, atol=0)
 
@@ -123,7 +116,7 @@ def test_fp8_keeps_the_tail_behind_a_strong_key(device, is_small, strong):
     q[..., 0], k[..., 0], k[:, strong], v = 8, 0, 0, v.abs()
     k[:, strong, :, 0], v[:, strong] = 16, 0
     qkv = q.to(FP8), k.to(FP8), v.to(FP8)
-    assert error(attend(Choice(tile(FP8, 128, is_small)), *qkv)[0], reference(*qkv)[0]) < 2e-2
+    assert error(attend(Choice(tile(device, FP8, 128, is_small)), *qkv)[0], reference(*qkv)[0]) < 2e-2
 
 
 def problem(dtype, batch, queries, keys, heads, kv_heads, **others):
@@ -153,20 +146,21 @@ def test_max_seqlen_q_reveals_a_prefill_among_decodes():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, FP8], ids=str)
 @pytest.mark.parametrize("is_cache", [False, True])
-def test_the_kernel_is_one_of_those_listed_and_never_depends_on_the_keys(dtype, is_cache):
-    listed = {kernel.config for kernel in kernels_for(dtype, 128, 32, 8)}
+@pytest.mark.parametrize(("arch", "family"), [("sm_90a", "sm90"), ("sm_100a", "sm100")])
+def test_the_kernel_is_one_of_those_listed_and_never_depends_on_the_keys(dtype, is_cache, arch, family):
+    listed = {kernel.config for kernel in kernels_for(dtype, 128, 32, 8, arch=arch)}
     for batch, queries in itertools.product((1, 7, 200), (1, 5, 17, 300, 5000)):
         problems = (
             problem(dtype, batch, queries, keys, 32, 8, has_seqused_k=is_cache) for keys in (1, 521, 9000, 10**6)
         )
-        chosen = {choose(x, Hints(right=0), 132).config for x in problems}
+        chosen = {choose(x, Hints(right=0), 132, family).config for x in problems}
         assert len(chosen) == 1 and chosen <= listed
 
 
 @pytest.mark.parametrize("clips", [False, True])
 @pytest.mark.parametrize("shape", [(3, 521, 6, 72), (1, 1, 1, 128), (2, 2**29 + 1, 1, 8)], ids=str)
 def test_descriptors_are_those_that_the_plans_give(shape, clips):
-    config = dataclasses.replace(tile(torch.bfloat16, 128, True), pack=2, page_rows=1)
+    config = dataclasses.replace(tile(None, torch.bfloat16, 128, True), pack=2, page_rows=1)
     view = _views.geometry_of(_views.new(shape, torch.bfloat16), shape[0])
     by_head, by_group = view.by_head(clips)[0], view.by_group(shape[2], clips)[0]
     for plan, modes in ((config.key_load.plan, by_head), (config.cache_plans[0], by_head), (config.out_plan, by_group)):

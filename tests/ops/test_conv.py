@@ -6,12 +6,12 @@ import torch
 from products import ACTIVATIONS, TOLERANCE, error, normal
 
 import cutekit
-from cutekit import gemm_sm90, tma
+from cutekit import gemm_sm90, gemm_sm100, tma
 from cutekit._kernels.gemm.operands import Operands
 from cutekit.ops.conv._implicit import IMPLICIT_GEMM
-from cutekit.runtime import DeviceError
+from cutekit.runtime import DeviceError, target_for
 
-hopper = pytest.mark.only("sm90")
+slow_on_blackwell = pytest.mark.slow_on("sm100")
 
 
 def channels_last(x):
@@ -44,7 +44,7 @@ def test_an_image_with_the_fused_epilogue(device):
     assert result.is_contiguous(memory_format=torch.channels_last)
 
 
-@hopper
+@slow_on_blackwell
 @pytest.mark.parametrize(("image", "window"), [((70,), (4,)), ((3, 4, 5), (2, 1, 3))], ids=["1d", "3d"])
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_contiguous_tensors_with_an_odd_channel_count(device, image, window):
@@ -52,7 +52,7 @@ def test_contiguous_tensors_with_an_odd_channel_count(device, image, window):
     assert check(x, weight, padding="same").is_contiguous()
 
 
-@hopper
+@slow_on_blackwell
 @pytest.mark.parametrize(
     ("channels", "window", "terms"),
     [(3, 7, {"stride": 2, "padding": 3}), (32, 2, {"stride": 9})],
@@ -63,20 +63,33 @@ def test_what_im2col_mode_does_not_suit_is_unfolded(device, channels, window, te
     check(x, weight, **terms)
 
 
-@hopper
+@slow_on_blackwell
 def test_multicast_and_split_k(device):
     x, weight = (channels_last(normal(*shape, device=device)) for shape in ((1, 64, 10, 13), (96, 64, 3, 3)))
-    config = gemm_sm90.Config((64, 48), cluster=(2, 2), warpgroups=1, splits=2)
+    config = {
+        "sm90": gemm_sm90.Config((64, 48), cluster=(2, 2), warpgroups=1, splits=2),
+        "sm100": gemm_sm100.Config((64, 48), cluster=(2, 2), splits=2),
+    }[target_for(device).family]
     done = IMPLICIT_GEMM.run(Operands(x, weight), (1.0, 1.0), (tma.Convolution((3, 3)), None, config))
     assert error(Operands(*done).out, reference(x, weight)) < 3e-3
 
 
-@hopper
+@pytest.mark.slow
+@pytest.mark.only("sm100")
+@pytest.mark.parametrize("cluster", [(2, 1), (2, 2)], ids=str)
+def test_pairs_of_ctas(device, cluster):
+    x, weight = (channels_last(normal(*shape, device=device)) for shape in ((3, 72, 12, 13), (136, 72, 3, 3)))
+    config = gemm_sm100.Config((128, 64), cluster=cluster, pair=True)
+    done = IMPLICIT_GEMM.run(Operands(x, weight), (1.0, 1.0), (tma.Convolution((3, 3)), None, config))
+    assert error(Operands(*done).out, reference(x, weight)) < 3e-3
+
+
 def test_an_empty_batch(device):
     assert cutekit.conv(normal(0, 64, 5, 5, device=device), normal(8, 64, 3, 3, device=device)).shape == (0, 8, 3, 3)
 
 
 @pytest.mark.sm90
+@pytest.mark.sm100
 def test_random_convolutions_on_the_card():
     rng = random.Random(0)
     for _ in range(24):

@@ -2,19 +2,17 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from cutekit import layouts, tma
-from cutekit._kernels.attention.work import allocate_queue
 from cutekit.device.epilogue import Staging
-from cutekit.device.mma import WGMMA_ROWS
 from cutekit.device.pipeline import Load, Pipeline
 from cutekit.device.ptx import ELEMENT_BYTES, SHARED_BYTES, SharedMemory, Value
 from cutekit.device.tiles import SharedTile
 
 FP8 = "float8_e4m3fn"
-WARP_ROWS = 16
-_CONVERTED_STAGES = 2
+WARP_ROWS = 16  # of a wgmma
+CONVERTED_STAGES = 2
 _ALIGNMENT = 1024  # the most that a tile needs
 
 
@@ -47,7 +45,8 @@ class Item(NamedTuple):
     parts: Value  # how many slots to combine from this one on, or 0 if it is not the tile's first
 
 
-class Memory(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Memory:
     """`keys` and `values` feed the MMAs. If warps convert either, they read its `raw_` ring; else that is None."""
 
     work: Pipeline
@@ -60,12 +59,17 @@ class Memory(NamedTuple):
     staging: Staging
     bytes: int
 
+    @property
+    def pipelines(self) -> list[Pipeline]:
+        return list(filter(None, (self.work, self.queries, self.keys, self.values, self.raw_keys, self.raw_values)))
+
 
 @dataclass(frozen=True)
 class Config:
-    """A tile is 64 rows for each of `warpgroups`, against `block` keys at a time. TMA pads smaller heads with zeros.
+    """A tile has rows for each of `warpgroups`, against `block` keys at a time. TMA pads smaller heads with zeros.
 
-    Its rows run through `pack` query heads of one GQA group, and then through positions.
+    Its rows run through `pack` query heads of one GQA group, and then through positions. Each architecture has a
+    subclass. The warps that take the softmax come first in a CTA, and each has `warp_rows` rows.
     """
 
     dtype: str
@@ -74,17 +78,14 @@ class Config:
     warpgroups: int = 2
     block: int = 128
     stages: int = 2
-    overlap: bool = True  # A block's Q·K is issued with the last one's P·V, which takes registers for both.
-    early: int = 0  # These columns, a multiple of 16, are exponentiated first: under P·V, or to save registers.
-    pingpong: bool = True  # Warpgroups issue their MMAs in a fixed rotation.
-    query_registers: bool = False  # 16 bits only
-    promote_every: int = 1  # Blocks that FP8 MMAs sum by themselves: a power of two, and 1 without `overlap`.
-    pretranspose: bool = False  # A kernel of its own transposes FP8 values beforehand.
     widens: bool = False  # K and V are FP8, and warps convert them to the 16-bit `dtype`.
     pack: int = 1
     page_rows: int = 0  # If K and V are paged, the rows of one TMA box, which divide a page and a block.
     window: bool = False  # The mask has a left edge.
     softcap: bool = False
+
+    warp_rows: ClassVar[int]
+    pretranspose = False  # whether a kernel of its own transposes FP8 values beforehand
 
     @property
     def is_fp8(self) -> bool:
@@ -100,7 +101,7 @@ class Config:
 
     @property
     def rows(self) -> int:
-        return self.warpgroups * WGMMA_ROWS
+        return self.softmax_warps * self.warp_rows
 
     @property
     def positions(self) -> int:
@@ -108,22 +109,22 @@ class Config:
         return self.rows // self.pack
 
     @property
-    def math_warps(self) -> int:
-        return self.rows // WARP_ROWS
+    def softmax_warps(self) -> int:
+        return 4 * self.warpgroups
 
     @property
     def transposes(self) -> bool:
         """Whether the attention kernel itself transposes V."""
-        return self.is_fp8 and not self.pretranspose
+        return False
 
     @property
     def converting_warps(self) -> int:
-        """Decoding from an FP8 cache is bound by the conversion, and has the registers for more warps."""
-        return (
-            4
-            if self.widens and self.warpgroups == 1 and self.value_size < 256
-            else 2 * (self.widens or self.transposes)
-        )
+        """Those that widen or transpose FP8."""
+        raise NotImplementedError
+
+    @property
+    def memory(self) -> Memory:
+        raise NotImplementedError
 
     @property
     def can_split(self) -> bool:
@@ -169,6 +170,12 @@ class Config:
         """Over (size, position in a block, block)."""
         return self.transposed_tile.plan(batch_modes=1)
 
+    @property
+    def wide_tiles(self) -> tuple[SharedTile, SharedTile]:
+        """A block of K and one of V after they are widened, as the MMAs see them."""
+        keys, values = (SharedTile(self.dtype, (self.block, x)) for x in (self.head_size, self.value_size))
+        return keys, values.T
+
     @cached_property
     def out_plan(self) -> Any:
         return self._packed_plan(self.memory.staging.tile)
@@ -187,34 +194,10 @@ class Config:
         gmem = tma.DynamicLayout(shape=(None,) * 5, stride=(None, None, 1, None, None))
         return tma.plan(gmem, smem, (*shape[:2], columns), dtype=tile.dtype)
 
-    @cached_property
-    def memory(self) -> Memory:
-        memory, math, converters = SharedMemory(), self.math_warps, self.converting_warps
 
-        def ring(load: Load, converted: SharedTile | None, warps: int) -> tuple[Pipeline, Pipeline | None]:
-            loaded = Pipeline.allocate(memory, self.stages, [load], warps if converted else math)
-            if converted is None:
-                return loaded, None
-            return Pipeline.for_writers(memory, _CONVERTED_STAGES, [converted], warps, math), loaded
-
-        queries = Pipeline.allocate(memory, 1, [self.query_load], math)
-        wide_keys, wide_values = (SharedTile(self.dtype, (self.block, x)) for x in (self.head_size, self.value_size))
-        keys, raw_keys = ring(self.key_load, wide_keys if self.widens else None, converters // 2)
-        if self.widens:
-            values, raw_values = ring(self.value_load, wide_values.T, converters // 2)
-        elif self.transposes:
-            values, raw_values = ring(self.value_load, self.transposed_tile, converters)
-        else:
-            values, raw_values = ring(Load(self.transposed_plan) if self.pretranspose else self.value_load, None, 0)
-        work = allocate_queue(memory, Item, math + 1 + converters)
-        row_max = memory.allocate(4 * self.rows)
-        staging = allocate_staging(memory, self.out_dtype, self.value_size, math)
-        return Memory(work, queries, keys, values, raw_keys, raw_values, row_max, staging, memory.bytes)
-
-
-def allocate_staging(memory: SharedMemory, dtype: str, columns: int, warps: int) -> Staging:
+def allocate_staging(memory: SharedMemory, dtype: str, columns: int, warps: int, rows: int = WARP_ROWS) -> Staging:
     """Each warp's buffer for storing its rows, as wide as the room that is left allows."""
-    tiles = [SharedTile(dtype, (WARP_ROWS, width)) for width in (columns, 128, 64, 32) if columns % width == 0]
+    tiles = [SharedTile(dtype, (rows, width)) for width in (columns, 128, 64, 32) if columns % width == 0]
     room = (SHARED_BYTES - memory.bytes) // _ALIGNMENT * _ALIGNMENT
     tile = next((x for x in tiles if warps * x.bytes <= room), tiles[-1])
     return Staging.allocate(memory, tile, warps, buffers=1)

@@ -1,13 +1,14 @@
-"""Stores what a math warp has summed: its 16 rows of the output, or of one part's results."""
+"""Finishes a warp's rows, and stores them in the output or among one part's results."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from cutlass import Float32, Int64
 
 from cutekit._kernels.attention.combine import Partials, Results, Row, finish_row
 from cutekit._kernels.attention.config import WARP_ROWS, Config
 from cutekit._kernels.attention.maps import Addressing
-from cutekit._kernels.attention.softmax import OnlineSoftmax, own_rows
+from cutekit._kernels.attention.softmax import OnlineSoftmax, RowTotal, own_rows
 from cutekit._kernels.attention.work import Work
 from cutekit.device.epilogue import Staging
 from cutekit.device.ptx import Value, shared_address, store_words, when
@@ -27,6 +28,30 @@ def store_strip(
         tensor.store(tile.address, origin(column))
 
 
+class Finished(NamedTuple):
+    """A warp's rows after their last block. `indices` count within the tile."""
+
+    factors: RegisterTile  # which normalise their sums
+    totals: list[RowTotal]
+    indices: list[Value]
+    first_column: Value
+    slot: Value
+
+
+def finish_rows(config: Config, work: Work, softmax: OnlineSoftmax, strip: RegisterTile, results: Results) -> Finished:
+    """Adds the sinks and stores the log-sum-exp, unless the keys are split: both then wait for the combine kernel."""
+    factors, totals = softmax.finish()
+    factors *= work.read("out_scale", kind=Float32)[0]
+    slot = work.uniform("slot")[0] if config.can_split else -1
+    indices, first_column = (strip.row_indices() + warp_index() * config.warp_rows).values, strip.origin()[1]
+    with when((slot < 0) & ((results.lse != 0) | (results.sinks.address != 0))):
+        rows = (Row.of(config, work, results.group, index) for index in indices)
+        factors *= factors.with_values(
+            [finish_row(results, *x, first_column == 0) for x in zip(rows, totals, strict=True)]
+        )
+    return Finished(factors, totals, indices, first_column, slot)
+
+
 def store_tile(
     work: Work,
     softmax: OnlineSoftmax,
@@ -35,16 +60,9 @@ def store_tile(
     results: Results,
     partials: Partials,
 ) -> None:
-    """Normalises the sums. Sinks and the log-sum-exp wait for the combine kernel if the keys are split."""
-    config, (factors, totals) = partials.config, softmax.finish()
-    factors *= work.read("out_scale", kind=Float32)[0]
-    slot = work.uniform("slot")[0] if config.can_split else -1
-    indices, first_column = (sums.row_indices() + warp_index() * WARP_ROWS).values, sums.origin()[1]
-    with when((slot < 0) & ((results.lse != 0) | (results.sinks.address != 0))):
-        rows = (Row.of(config, work, results.group, index) for index in indices)
-        factors *= factors.with_values(
-            [finish_row(results, *x, first_column == 0) for x in zip(rows, totals, strict=True)]
-        )
+    """Normalises and stores sums that are in a math warp's registers."""
+    config = partials.config
+    factors, totals, indices, first_column, slot = finish_rows(config, work, softmax, sums, results)
     with when(slot < 0):
         _store_output(config, work, *out, sums * factors)
     if not config.can_split:

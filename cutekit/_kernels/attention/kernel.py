@@ -1,8 +1,8 @@
-"""Attention on Hopper: a persistent grid in which warps schedule, load and convert while warpgroups do the math."""
+"""What the forward kernels share: their arguments, their launches, and the load warp."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from cutlass import Float32, Int32, Int64, const_expr, cute
 
@@ -10,8 +10,6 @@ from cutekit._kernels.arguments import Arguments, example_arguments
 from cutekit._kernels.attention import conversion
 from cutekit._kernels.attention.combine import COMBINING_WARPS, Partials, Results, combine_slot
 from cutekit._kernels.attention.config import Config, Item
-from cutekit._kernels.attention.epilogue import store_tile
-from cutekit._kernels.attention.mainloop import Consumers, Mainloop, PingPong
 from cutekit._kernels.attention.maps import Addressing
 from cutekit._kernels.attention.operands import Operands
 from cutekit._kernels.attention.paging import Block, PageTable, load_pages
@@ -24,15 +22,11 @@ from cutekit.device.ptx import Value, loop, maximum, select, store_words, when
 from cutekit.device.sync import (
     WARP,
     Cluster,
-    decrease_registers,
-    increase_registers,
     pdl_launch_dependents,
     pdl_wait,
-    warp_index,
 )
-from cutekit.device.tma import EVICT_FIRST, MapExtents, TmaTensor, wait_for_stores
+from cutekit.device.tma import EVICT_FIRST, MapExtents, TmaTensor
 
-_REGISTER_BUDGETS = {2: (40, 232), 3: (32, 160)}  # by math warpgroups: for the other warps, and for theirs
 _BLOCKS_AHEAD = 2  # how long before its last load the load warp asks for more work
 
 
@@ -72,9 +66,17 @@ class _Cache(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionKernel:
-    """The forward kernel for a `Config`. Its numbers are the factors of the scores and of the output, and softcap."""
+    """The forward kernel for a `Config`. Its numbers are the factors of the scores and of the output, and softcap.
+
+    Each architecture's subclass gives it a `kernel`, which is a persistent grid of CTAs with `warps` warps.
+    """
 
     config: Config
+    kernel: ClassVar[Any]
+
+    @property
+    def warps(self) -> int:
+        raise NotImplementedError
 
     def arguments(self) -> tuple[Any, ...]:
         """Examples of the run-time arguments."""
@@ -110,7 +112,7 @@ class AttentionKernel:
             tensors = tensors._replace(v=transposed)
         self.kernel(tensors, schedule, sources, cache, results, partials).launch(
             grid=(params.ctas, 1, 1),
-            block=((config.math_warps + 2 + max(config.converting_warps, 2)) * WARP, 1, 1),
+            block=(self.warps * WARP, 1, 1),
             smem=config.memory.bytes,
             min_blocks_per_mp=1,
             **options,
@@ -155,46 +157,25 @@ class AttentionKernel:
         pdl_wait()
         combine_slot(Partials(self.config, partials, slot_rows), results)
 
-    @cute.kernel
-    def kernel(self, tensors: Any, schedule: Any, sources: Any, cache: Any, results: Any, partials: Int64) -> None:
-        config = self.config
-        role = warp_index() - config.math_warps
-        self.set_up(role, tensors)
-        if role >= 0:
-            if const_expr(config.warpgroups > 1):
-                decrease_registers(_REGISTER_BUDGETS[config.warpgroups][0])
-            if role == 0:
-                Scheduler(config, schedule, sources).run(tensors.q, self.partials(schedule, partials))
-            elif role == 1:
-                self.load(tensors, schedule, cache)
-            elif const_expr(config.converting_warps > 0):
-                conversion.convert_blocks(config, role - 2)
-        else:
-            if const_expr(config.warpgroups > 1):
-                increase_registers(_REGISTER_BUDGETS[config.warpgroups][1])
-            self.attend((tensors.out, schedule.out), results, self.partials(schedule, partials))
-
     clear.set_name_prefix("cutekit_attention_clear", remove_cutlass_symbol=True, keep_mangled_name=False)
     pretranspose.set_name_prefix("cutekit_attention_transpose", remove_cutlass_symbol=True, keep_mangled_name=False)
     combine.set_name_prefix("cutekit_attention_combine", remove_cutlass_symbol=True, keep_mangled_name=False)
-    kernel.set_name_prefix("cutekit_attention_sm90", remove_cutlass_symbol=True, keep_mangled_name=False)
 
     def partials(self, schedule: Schedule, address: Value) -> Partials:
         return Partials(self.config, address, schedule.splitting.slot_rows)
 
     def set_up(self, role: Value, tensors: _Tensors) -> None:
-        """Every warp calls this first."""
+        """Every warp calls this first. `role` is 0 in the scheduler warp, and 1 in the load warp."""
         with when(role == 0):
-            for pipeline in filter(None, self.config.memory[:6]):
+            for pipeline in self.config.memory.pipelines:
                 pipeline.initialize()
         with when(role == 1):
             for tensor in tensors:
                 tensor.prefetch_descriptor()
         Cluster().sync()
-        pdl_launch_dependents()
 
     def load(self, tensors: _Tensors, schedule: Schedule, cache: _Cache) -> None:
-        """The load warp. K runs one block ahead of V, as the math warps use them."""
+        """The load warp. K runs one block ahead of V, as the MMAs use them."""
         config, memory = self.config, self.config.memory
         queries, keys = memory.queries.producer(), (memory.raw_keys or memory.keys).producer()
         values = (memory.raw_values or memory.values).producer()
@@ -229,17 +210,3 @@ class AttentionKernel:
                     fill(values, tensors.v, (0, 0, work.uniform("value_block")[0] - block), cache.policy)
                 elif not config.transposes:
                     fill_block(values, tensors.v, schedule.v, first, block)
-
-    def attend(self, out: tuple[TmaTensor, Addressing], results: Results, partials: Partials) -> None:
-        """The math warpgroups."""
-        config, memory = self.config, self.config.memory
-        operands = Consumers(memory.queries.consumer(), memory.keys.consumer(), memory.values.consumer())
-        pingpong = PingPong(config.warpgroups if config.pingpong else 1, warp_index() >> 2)
-        pingpong.start()
-        pdl_wait()
-        for work, blocks in each_work(memory.work.consumer(), Item):
-            mainloop = Mainloop(config, operands, pingpong, work)
-            mainloop.run(blocks)
-            store_tile(work, mainloop.softmax, mainloop.out, out, results, partials)
-        pingpong.finish()
-        wait_for_stores()

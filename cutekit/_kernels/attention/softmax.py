@@ -32,7 +32,8 @@ _LARGE_LOGIT = 2.0**16
 _LEAST_MEAN = 2.0**-6  # if a block's probabilities are on average subnormal in e4m3,
 _MOST_FALL = 24  # by this many powers of two at a time,
 _MOST_ROW_SUM = 2.0**30  # until earlier keys outweigh any tail.
-_OUTLIER, _OUTLIER_GAIN = 8, 3  # A key that is 2^8 above a lane's best gets 2^3 more, to spare its own block's tail.
+# A key that is 2^8 above the best in a quarter of its block gets 2^3 more, to spare that block's tail.
+_QUARTERS, _OUTLIER, _OUTLIER_GAIN = 4, 8, 3
 
 
 class _Range(NamedTuple):
@@ -78,14 +79,18 @@ def _fmin(a: Value, b: Value) -> Value:
     return ptx("min.f32 $0, $1, $2;", Float32(a), Float32(b), returns=[Float32])[0]
 
 
-def _in_any_lane(*conditions: Value) -> Value:
-    return ptx("vote.sync.any.pred $0, $1, 0xffffffff;", functools.reduce(operator.or_, conditions), returns=[Boolean])[
-        0
-    ]
+def in_any_lane(*conditions: Value) -> Value:
+    """Whether any of them holds anywhere in the warp."""
+    either = functools.reduce(operator.or_, conditions)
+    return ptx("vote.sync.any.pred $0, $1, 0xffffffff;", either, returns=[Boolean])[0]
 
 
 def _sum(values: Sequence[Value]) -> Value:
     return functools.reduce(operator.add, values)
+
+
+def _largest(values: Sequence[Value]) -> Value:
+    return fmax(*(functools.reduce(fmax, values[i::2]) for i in (0, 1)))
 
 
 def own_rows(tile: RegisterTile) -> list[list[Value]]:
@@ -139,7 +144,7 @@ class OnlineSoftmax:
         sync_warp()
         (base, offset), plain = self._split(new), self._offset(new)
         self._offsets.assign(where(plain.abs() > _LARGE_LOGIT, math.inf, plain))  # Infinity is never in range.
-        with when(_in_any_lane(*(base != 0.0).values)):
+        with when(in_any_lane(*(base != 0.0).values)):
             scores -= base
         return base, offset
 
@@ -150,10 +155,15 @@ class OnlineSoftmax:
         return self._row_sum.with_values([load_words("shared", address, 1)[0] for address in self._addresses()])
 
     def _falling_max(self, old: RegisterTile, scores: RegisterTile, falls: Value) -> RegisterTile:
-        lane_max = old.with_values([fmax(*(functools.reduce(fmax, x[i::2]) for i in (0, 1))) for x in own_rows(scores)])
-        best, step = self._across_lanes(fmax, lane_max), reciprocal(self.scale)
+        rows, count = own_rows(scores), _QUARTERS // self._row_lanes
+        quarters = [old.with_values([_largest(x[i::count]) for x in rows]) for i in range(count)]
+
+        def over_quarters(combine: Callable[[Value, Value], Value]) -> RegisterTile:
+            return self._across_lanes(combine, functools.reduce(lambda a, b: a.map(combine, b), quarters))
+
+        best, step = over_quarters(fmax), reciprocal(self.scale)
         is_small = (best * self.scale).abs() < _LARGE_LOGIT
-        is_outlier = is_small & (best - self._across_lanes(_fmin, lane_max) > _OUTLIER * step)
+        is_outlier = is_small & (best - over_quarters(_fmin) > _OUTLIER * step)
         floor = where(is_small & falls, old - _MOST_FALL * step, old)
         return floor.map(fmax, where(is_outlier, best - _OUTLIER_GAIN * step, best))
 
@@ -190,13 +200,13 @@ class OnlineSoftmax:
         """Runs the block if any row max in the warp must move. It yields, for `update_max`, which ones may fall."""
         rises, least = ~(sums.largest <= self._range.limit), _LEAST_MEAN * self._block  # A NaN counts too.
         if not self._can_fall:
-            with when(_in_any_lane(rises)):
+            with when(in_any_lane(rises)):
                 yield False
             return
-        with when(_in_any_lane(rises, functools.reduce(_fmin, self._block_sum.values) < least / self._row_lanes)):
+        with when(in_any_lane(rises, functools.reduce(_fmin, self._block_sum.values) < least / self._row_lanes)):
             block, total = (self._across_lanes(operator.add, x) for x in (self._block_sum, self._row_sum))
             falls = (block > 0.0) & (block < least) & (total < _MOST_ROW_SUM)
-            with when(_in_any_lane(rises, *falls.values)):
+            with when(in_any_lane(rises, *falls.values)):
                 yield falls
 
     def accept(self) -> None:

@@ -81,8 +81,8 @@ def uses_cutekit_experts(module: Any) -> bool:
     return _is_experts(module) and module.config._experts_implementation == NAME
 
 
-def attention_kernels(model: Module, dtype: torch.dtype | None, backward: bool) -> list[Kernel]:
-    """Every kernel that the model's attention can need, for inputs of `dtype` or else of the model's type."""
+def attention_kernels(model: Module, dtype: torch.dtype | None, backward: bool, arch: str) -> list[Kernel]:
+    """Every kernel that the model's attention can need on `arch`, for inputs of `dtype` or else of the model's type."""
     kernels = []
     for part in _parts(model):
         config = part.config.get_text_config()
@@ -93,7 +93,7 @@ def attention_kernels(model: Module, dtype: torch.dtype | None, backward: bool) 
         options: dict[str, Any] = {"backward": backward, "value_size": getattr(config, "v_head_dim", None)}
         options["softcap"] = bool(getattr(config, "attn_logit_softcapping", None))
         for window in {False, getattr(config, "sliding_window", None) is not None}:
-            kernels += kernels_for(dtype or part.dtype, *sizes, window=window, **options)
+            kernels += kernels_for(dtype or part.dtype, *sizes, window=window, arch=arch, **options)
     return kernels
 
 
@@ -126,6 +126,6 @@ def _why_not_attention(part: Any) -> str | None:
         return f"its head size is {size}, and attention needs a multiple of 8 up to 256"
     if getattr(part.config, "attention_chunk_size", None):
         return "attention has no chunked masks"
-    if part.device.type == "cuda" and target_for(part.device).family != "sm90":
-        return "attention has a kernel for Hopper only"
+    if part.training and part.device.type == "cuda" and target_for(part.device).family != "sm90":
+        return "attention has no backward pass on Blackwell; for inference, call eval() before convert"
     return None

@@ -41,7 +41,7 @@ def attention(
     deterministic: bool = False,
     fast_accum: bool = True,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Returns `softmax(softmax_scale * q @ k.T) @ v` for each head, on Hopper, with FlashAttention's conventions.
+    """Returns `softmax(softmax_scale * q @ k.T) @ v` for each head, with FlashAttention's conventions.
 
     Args:
         q, k, v: (batch, sequence, heads, size), or (total, heads, size) with `cu_seqlens`. All are bfloat16, float16

@@ -21,7 +21,7 @@ from cutekit.ops._call_path import Call, Launch, Operator
 from cutekit.ops._tensors import HALF_TYPES, NO_FP8_GRADIENT, common_device, dtype_name
 from cutekit.ops.attention import _views
 from cutekit.ops.attention._checks import MAX_COUNT, Problem, check
-from cutekit.runtime import Target
+from cutekit.runtime import DeviceError, Target
 
 # With 32 queries in a block, dQ needs fewer registers, and the rings more stages.
 _NARROW: dict[str, Any] = {"query_stages": 4, "grad_stages": 3, "registers": (216, 48, 32)}
@@ -47,6 +47,15 @@ class BackwardOptions(NamedTuple):
     softcap: bool = False
     is_ordered: bool = False
     parts: int | None = None
+
+
+def check_family(family: str) -> None:
+    """Refuses a GPU that has no backward kernel."""
+    if family != "sm90":
+        raise DeviceError(
+            "cutekit.attention has no backward pass on Blackwell, only on sm90 (H100, H200). To train here, use "
+            'F.scaled_dot_product_attention, or call set_attn_implementation("sdpa") on a converted model.'
+        )
 
 
 def backward_config(dtype: torch.dtype, head_size: int, value_size: int, softcap: bool) -> BackwardConfig:
@@ -82,7 +91,7 @@ def _check(inputs: BackwardOperands) -> Problem:
 
 def _prepare(inputs: BackwardOperands, options: BackwardOptions, target: Target) -> Call:
     p = _check(inputs)
-    _views.check_target(target)
+    check_family(target.family)
     config = backward_config(p.dtype, p.head_size, p.value_size, options.softcap)
     is_empty = 0 in (inputs.q.numel(), inputs.k.numel(), p.batch)
     parts = 1 if is_empty else options.parts or _parts(p, config, options, target.sm_count)

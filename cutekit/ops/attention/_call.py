@@ -8,7 +8,7 @@ import torch
 
 from cutekit._kernels.attention.combine import COMBINING_WARPS, Partials
 from cutekit._kernels.attention.config import Config
-from cutekit._kernels.attention.kernel import AttentionKernel, AttentionParams
+from cutekit._kernels.attention.kernel import AttentionParams
 from cutekit._kernels.attention.mask import UNLIMITED
 from cutekit._kernels.attention.operands import Operands
 from cutekit._kernels.attention.scheduler import Schedule
@@ -19,11 +19,11 @@ from cutekit.ops._call_path import Call, Launch, Operator
 from cutekit.ops.attention import _views
 from cutekit.ops.attention._checks import DESCALES, MAX_COUNT, OUT_TYPES, Problem, check
 from cutekit.ops.attention._choice import Choice, Hints, choose
+from cutekit.ops.attention._tiles import kernel_of
 from cutekit.runtime import Target
 
 _SECTION_BYTES = 16 << 20  # of keys and values, which should stay in L2 while their tiles run
 _COMBINING_CTAS = 4096  # Past this many, a warp of the combine kernel takes several rows.
-_kernel = functools.cache(AttentionKernel)
 
 
 class Options(NamedTuple):
@@ -37,7 +37,6 @@ class Options(NamedTuple):
 
 def _prepare(inputs: Operands, options: Options, target: Target) -> Call:
     problem = check(inputs)
-    _views.check_target(target)
     new = {"out": _views.new(problem.out_shape, OUT_TYPES[problem.dtype])}
     if options.return_lse:
         new["lse"] = _views.new(problem.lse_shape, torch.float32)
@@ -55,7 +54,7 @@ def _prepare(inputs: Operands, options: Options, target: Target) -> Call:
         return Call(substitute=lambda x: x._replace(q=x.q.detach().to(torch.bfloat16)))
     if names := _views.to_repack(inputs, ("q", "k", "v")):
         return Call(substitute=functools.partial(_views.repacked, names=names))
-    choice = options.choice or choose(problem, options.hints, target.sm_count)
+    choice = options.choice or choose(problem, options.hints, target.sm_count, target.family)
     out = new["out"] if inputs.out is None else inputs.out
     return Call([_launch(inputs._replace(out=out), problem, options.hints, choice, target.sm_count)], new)
 
@@ -69,7 +68,7 @@ def _with_one_unused_key(inputs: Operands) -> Operands:
 
 
 def _launch(tensors: Operands, problem: Problem, hints: Hints, choice: Choice, sm_count: int) -> Launch:
-    kernel, p = _kernel(choice.config), problem
+    kernel, p = kernel_of(choice.config), problem
     config = kernel.config  # the copy that already holds its plans
     q, k, v, out = (_views.geometry_of(getattr(tensors, name), p.batch) for name in ("q", "k", "v", "out"))
     clips_keys = p.clips_keys

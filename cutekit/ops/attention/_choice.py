@@ -12,15 +12,13 @@ import torch
 
 from cutekit._kernels.attention.config import Config
 from cutekit._kernels.attention.mask import UNLIMITED
-from cutekit.device.mma import WGMMA_ROWS
 from cutekit.ops._tensors import dtype_name
 from cutekit.ops.attention._checks import Problem
 from cutekit.ops.attention._tiles import (
+    FAMILIES,
     FULL_OF_REGISTERS,
     KERNEL_MICROSECONDS,
-    MEMORY_BYTES,
     PART_MICROSECONDS,
-    TILES,
     Cost,
 )
 
@@ -45,6 +43,7 @@ class Variant(NamedTuple):
     page_rows: int
     window: bool
     softcap: bool
+    family: str
 
 
 class Hints(NamedTuple):
@@ -76,6 +75,7 @@ class _Load(NamedTuple):
     most_keys: int
     left: int
     right: int
+    memory_bytes: float  # that the GPU reads in a microsecond
 
     def tiles(self, config: Config) -> int:
         return -(-self.group // config.pack) * -(-self.queries // config.positions) * self.kv_heads * self.batch
@@ -106,14 +106,15 @@ def menu(variant: Variant) -> list[tuple[Config, Cost]]:
             and (is_plain or tile is not FULL_OF_REGISTERS)
         )
 
-    tiles = list(filter(serves, TILES))
+    costs = FAMILIES[variant.family].tiles
+    tiles = list(filter(serves, costs))
     smallest, found = min(tile.head_size for tile in tiles), []
     for tile in (x for x in tiles if x.head_size == smallest):
         rows = variant.page_rows and math.gcd(variant.page_rows, tile.block)
         fields = {"dtype": dtype_name(variant.dtype), "window": variant.window, "softcap": variant.softcap}
         # Packing a GQA group fills the rows that few queries would leave empty, and narrows a window's tiles.
         for pack in sorted({1, 1 if tile is FULL_OF_REGISTERS else min(next_power(variant.group), _MAX_PACK)}):
-            found.append((dataclasses.replace(tile, pack=pack, page_rows=rows, **fields), TILES[tile]))  # type: ignore[arg-type]
+            found.append((dataclasses.replace(tile, pack=pack, page_rows=rows, **fields), costs[tile]))
     return found
 
 
@@ -122,17 +123,18 @@ def next_power(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
-def choose(problem: Problem, hints: Hints, sm_count: int) -> Choice:
+def choose(problem: Problem, hints: Hints, sm_count: int, family: str = "sm90") -> Choice:
     """Lengths that are on the GPU count by their means, and by the caller's bounds."""
     p, rows = problem, page_rows(problem.page_size, problem.has_leftpad_k)
     variant = Variant(
-        p.dtype, p.cache_dtype, p.head_size, p.value_size, p.group, rows, hints.left < UNLIMITED, hints.softcap
+        p.dtype, p.cache_dtype, p.head_size, p.value_size, p.group, rows, hints.left < UNLIMITED, hints.softcap, family
     )
     queries = -(-p.queries // p.batch) if p.packed_queries else p.queries
     keys = -(-p.keys // p.batch) if p.packed_keys else p.keys
     is_cache = p.has_seqused_k or p.has_leftpad_k
     most_keys = min(max(hints.longest_keys or keys, keys if p.packed_keys and not is_cache else 1), p.keys)
-    load = _Load(p.batch, p.kv_heads, p.group, queries, min(keys, most_keys), most_keys, hints.left, hints.right)
+    lengths = queries, min(keys, most_keys), most_keys, hints.left, hints.right
+    load = _Load(p.batch, p.kv_heads, p.group, *lengths, FAMILIES[family].memory_bytes)
 
     nominal = max(queries, _NOMINAL_KEYS)
     most_queries = min(max(hints.longest_queries or queries, queries), p.queries) if p.packed_queries else queries
@@ -156,8 +158,9 @@ def _kernel(
 ) -> tuple[Config, Cost]:
     choices = [(config, cost) for config, cost in menu(variant) if may_pretranspose or not config.pretranspose]
     pack = max(config.pack for config, _ in choices)
-    if most_queries * pack <= WGMMA_ROWS:  # Decoding has one kernel, whatever the batch.
-        return next(x for x in choices if (x[0].warpgroups, x[0].pack) == (1, pack))
+    smallest = next(x for x in choices if (x[0].warpgroups, x[0].pack) == (1, pack))
+    if most_queries <= smallest[0].positions:  # Decoding has one kernel, whatever the batch.
+        return smallest
     if is_mixed:  # Prefill is mixed with decoding, whose keys may need splitting.
         return max((x for x in choices if x[0].can_split and x[0].pack == pack), key=lambda x: x[0].rows)
     times = [_best_splits(*choice, load, sm_count)[0] for choice in choices]
@@ -171,7 +174,7 @@ def _best_splits(config: Config, cost: Cost, load: _Load, sm_count: int) -> tupl
     hidden = max(min(load.queries, load.keys) - config.positions - load.right, 0) / 2  # by a causal mask, on average
     mean = load.blocks(config, load.keys - hidden)
     value_bytes = load.batch * load.keys * load.kv_heads * config.value_size
-    before = config.pretranspose * (KERNEL_MICROSECONDS + 2 * value_bytes / MEMORY_BYTES)
+    before = config.pretranspose * (KERNEL_MICROSECONDS + 2 * value_bytes / load.memory_bytes)
     part_bytes = 4 * load.batch * load.queries * load.kv_heads * load.group * config.value_size
     cache_bytes = load.batch * load.kv_heads * mean * _block_bytes(config)
 
@@ -179,8 +182,8 @@ def _best_splits(config: Config, cost: Cost, load: _Load, sm_count: int) -> tupl
         waves = tiles * splits / sm_count
         waves = math.ceil(waves) if mean > 0.9 * most else waves
         math_time = max(-(-most // splits) * cost.block + cost.tile, (mean / splits * cost.block + cost.tile) * waves)
-        combining = KERNEL_MICROSECONDS + splits * (2 * part_bytes / MEMORY_BYTES + PART_MICROSECONDS)
-        overlapped = (math_time**4 + (cache_bytes / MEMORY_BYTES) ** 4) ** 0.25  # The overlap is not perfect.
+        combining = KERNEL_MICROSECONDS + splits * (2 * part_bytes / load.memory_bytes + PART_MICROSECONDS)
+        overlapped = (math_time**4 + (cache_bytes / load.memory_bytes) ** 4) ** 0.25  # The overlap is not perfect.
         return before + overlapped + (splits > 1) * combining
 
     limit = max(min(most, _MAX_SPLITS, 4 * sm_count // tiles), 1) if config.can_split else 1

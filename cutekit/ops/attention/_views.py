@@ -16,19 +16,9 @@ from cutekit.ops._tensors import dtype_name
 from cutekit.ops.attention._checks import PER_SEQUENCE, Problem
 from cutekit.ops.attention._choice import next_power
 from cutekit.ops.copy import copy
-from cutekit.runtime import DeviceError, Target
 from cutekit.tma import TmaError
 
 _VECTORS = ("cu_seqlens_q", "cu_seqlens_k", "sinks", "page_table")  # The kernels step through these by one element.
-
-
-def check_target(target: Target) -> None:
-    """Refuses a GPU that has no attention kernel."""
-    if target.arch != "sm_90a":
-        raise DeviceError(
-            f"cutekit.attention has a kernel for sm90 (H100, H200) only, and {target.name} is {target.arch}. "
-            "Run it on a Hopper GPU, or use FlashAttention-4 on Blackwell."
-        )
 
 
 def is_loadable(x: Tensor) -> bool:

@@ -16,10 +16,10 @@ from cutekit._kernels.attention.backward.records import Block, Forward, Records,
 from cutekit._kernels.attention.backward.scheduler import BackwardSchedule, BackwardScheduler
 from cutekit._kernels.attention.config import WARP_ROWS
 from cutekit._kernels.attention.epilogue import store_strip
-from cutekit._kernels.attention.mainloop import PingPong
 from cutekit._kernels.attention.maps import Addressing
 from cutekit._kernels.attention.sequences import LengthTensors, Sequences
 from cutekit._kernels.attention.sinks import Sinks
+from cutekit._kernels.attention.sm90.mainloop import PingPong
 from cutekit._kernels.attention.work import Work, ask_for_work, each_work
 from cutekit.device.ptx import Value, loop, maximum, store_words, when
 from cutekit.device.sync import (

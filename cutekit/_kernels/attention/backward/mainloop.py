@@ -12,8 +12,8 @@ from cutlass import Int32, Uint32
 from cutekit._kernels.attention.backward.config import BackwardConfig
 from cutekit._kernels.attention.backward.records import VECTOR
 from cutekit._kernels.attention.config import WARP_ROWS
-from cutekit._kernels.attention.mainloop import PingPong
 from cutekit._kernels.attention.mask import lane_columns, span_in_lane
+from cutekit._kernels.attention.sm90.mainloop import PingPong
 from cutekit._kernels.attention.softmax import tanh
 from cutekit._kernels.attention.work import Work
 from cutekit.device.mma import WGMMA_ROWS, wait_for_wgmma, wgmma

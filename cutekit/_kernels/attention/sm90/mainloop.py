@@ -1,16 +1,16 @@
 """What a math warpgroup does with one tile: 64 rows against every block of keys."""
 
 import contextlib
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cutlass import Float32, Int32, Uint32
+from cutlass import Float32, Int32
 
-from cutekit._kernels.attention.config import WARP_ROWS, Config
-from cutekit._kernels.attention.mask import Span, lane_columns, span_in_lane
-from cutekit._kernels.attention.softmax import OnlineSoftmax, Sums, tanh
+from cutekit._kernels.attention.config import WARP_ROWS
+from cutekit._kernels.attention.scores import TileMask
+from cutekit._kernels.attention.sm90.config import HopperConfig
+from cutekit._kernels.attention.softmax import OnlineSoftmax, Sums
 from cutekit._kernels.attention.work import Work
 from cutekit.device.mma import WGMMA_ROWS, wait_for_wgmma, wgmma
 from cutekit.device.pipeline import Consumer
@@ -69,11 +69,10 @@ def _accumulator(columns: int) -> RegisterTile:
 class Mainloop:
     """The registers of a tile in progress. Every method is traced in line."""
 
-    def __init__(self, config: Config, operands: Consumers, pingpong: PingPong, work: Work) -> None:
-        self.config, self.operands, self.pingpong, self.work = config, operands, pingpong, work
+    def __init__(self, config: HopperConfig, operands: Consumers, pingpong: PingPong, work: Work) -> None:
+        self.config, self.operands, self.pingpong = config, operands, pingpong
         (scale,) = work.read("scale", kind=Float32)
-        (self.masked_blocks,) = work.uniform("masked_blocks")
-        self.clear_blocks = work.uniform("clear_blocks")[0] if config.window else None
+        self.mask = TileMask(config, work)
         self.scores = _accumulator(config.block)
         row_max = shared_address(config.memory.row_max_offset) + warp_index() * (4 * WARP_ROWS)
         self.softmax = OnlineSoftmax(self.scores, scale, config.dtype, row_max)
@@ -86,7 +85,7 @@ class Mainloop:
         self.accumulate: Value = False
         if config.is_fp8 and not config.overlap and self.partial.shape == self.scores.shape:
             # The two can share registers. If ptxas could tell that this is false, it would keep them apart and spill.
-            self.partial, self.accumulate = self.scores, self.masked_blocks < 0
+            self.partial, self.accumulate = self.scores, self.mask.masked_blocks < 0
 
     def run(self, blocks: Value) -> None:
         """Leaves the sum of the values, weighted by the probabilities, in `out`."""
@@ -95,7 +94,7 @@ class Mainloop:
         wgmma(self.scores.registers, query, keys.wait(uniform=True).tile(0), row, accumulate=False)
         self.out.assign(0.0)
         self._finish_scores(pending=0)
-        self._mask(0, 0, config.block)
+        self.mask.apply(self.scores, 0)
         self._exponentiate(self.softmax.start(self.scores))
         self.softmax.accept()
         for block in loop(1, blocks):
@@ -118,9 +117,9 @@ class Mainloop:
         """Turns a block's scores into probabilities, and meanwhile finishes the last block's P·V."""
         config, early = self.config, None
         if config.early:  # The branch in each mask keeps ptxas from moving this behind the wait for P·V.
-            self._mask(block, 0, config.early)
+            self.mask.apply(self.scores[:, : config.early], block)
             early = self._packed(*self.softmax.exponentiate(self.scores[:, : config.early]))
-        self._mask(block, config.early, config.block)
+        self.mask.apply(self.scores[:, config.early :], block, config.early)
         if config.overlap:
             self._finish_values(block - 1)
         with self.softmax.out_of_range(self._exponentiate(early=early)) as falls:
@@ -143,35 +142,13 @@ class Mainloop:
         wait_for_wgmma(self.scores.registers, pending=pending)
         self.operands.keys.release()
 
-    def _mask(self, block: Value, start: int, stop: int) -> None:
-        """Applies softcap and the mask to some columns of the scores."""
-        config, scores = self.config, self.scores[:, start:stop]
-        if config.softcap:
-            (prescale,) = self.work.read("prescale", kind=Float32)
-            scores.assign(scores.map(lambda x: tanh(x * prescale)))
-
-        def span() -> Span:
-            positions = scores.row_indices() + warp_index() * WARP_ROWS >> config.pack.bit_length() - 1
-            return span_in_lane(self.work.mask(), positions, block * config.block - start)
-
-        with when(block < self.masked_blocks):
-            if not config.softcap:
-                (prescale,) = self.work.read("prescale", kind=Float32)
-                with when(prescale != 1.0):  # Every block then counts as masked.
-                    scores *= prescale
-            scores.assign(scores.map(lambda x, i, end: select(i < end, x, -math.inf), lane_columns(scores), span().end))
-        if config.window:
-            with when(Uint32(block - self.masked_blocks) >= Uint32(self.clear_blocks)):
-                columns, begin = lane_columns(scores), span().begin
-                scores.assign(scores.map(lambda x, i, begin: select(i >= begin, x, -math.inf), columns, begin))
-
     def _exponentiate(self, offsets: RegisterTile | None = None, early: tuple[list[Value], Sums] | None = None) -> Sums:
         """Sets `probabilities`, of which the first may have been worked out `early`."""
         first, sums = early or ([], None)
         scores = self.scores[:, self.config.early if early else 0 :]
         rest, sums = self._packed(*self.softmax.exponentiate(scores, offsets, sums))
         # A plain copy would count as a write to the running MMA's operand, and ptxas would run all MMAs one by one.
-        zero = self.masked_blocks >> 31 if early else 0
+        zero = self.mask.masked_blocks >> 31 if early else 0
         self.probabilities.assign([word | zero for word in first] + rest)
         return sums
 
