@@ -1,0 +1,45 @@
+"""The shortcut for a product that differs from an earlier one only in M, as each new batch of a linear layer does."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+
+from cutekit._kernels.gemm.base import GemmConfig
+from cutekit._kernels.gemm.operands import NAMES, Operands
+from cutekit.ops._call_path import Call, Launch, NewTensor
+from cutekit.ops.gemm import heuristics
+from cutekit.ops.gemm._checks import MAX_EXTENT
+from cutekit.ops.gemm._launch import Launcher
+from cutekit.ops.gemm._problem import Problem
+from cutekit.runtime import Target
+
+_SWAPPED = NAMES.swapped()
+
+
+def resizer(
+    problem: Problem, tensors: Operands, dtype: torch.dtype, target: Target
+) -> Callable[[torch.Size], Call | None] | None:
+    """`Call.resize`, if only `a` has M rows. It gives what `select` would, and no check of that depends on M."""
+    has_rows = any(x is not None and math.prod(x.shape[:-1]) > 1 for x in tensors.terms)
+    is_matrix = min(problem.m, problem.n) > 1  # A single row or column has strides of its own.
+    if has_rows or tensors.out is not None or tensors.b.dim() > 2 or not (is_matrix and tensors.a.is_contiguous()):
+        return None
+    choose = heuristics.chooser(problem, target)
+
+    @functools.cache
+    def launcher(config: GemmConfig) -> Launcher:
+        seen = problem.transposed() if config.swap else problem
+        return Launcher(seen, heuristics.kernel_for(seen, config), target.occupancy)
+
+    def resize(shape: torch.Size) -> Call | None:
+        rows = shape[:-1]
+        if not 1 < (m := rows.numel()) <= MAX_EXTENT:
+            return None
+        own = launcher(config := choose(m))
+        params = own.params(config, problem.n, m) if config.swap else own.params(config, m, problem.n)
+        launch = Launch(own.kernel, *params, _SWAPPED if config.swap else None)
+        return Call([launch], {"out": NewTensor.contiguous((*rows, problem.n), dtype)})
+
+    return resize
