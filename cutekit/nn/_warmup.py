@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from cutekit._architectures import ARCHITECTURES, NAMES
 from cutekit.nn import _gated
@@ -19,11 +18,13 @@ from cutekit.ops._tensors import FP8_TYPES
 from cutekit.ops.gemm._foresight import other_kernels
 from cutekit.runtime import Kernel, Target, compile_all, use_target
 from cutekit.runtime._policy import POLICY
+from cutekit.runtime._private import private
 from cutekit.runtime._target import current_gpu
 
 # One row has no pitch. Other counts differ in which of their multiples are aligned, and in how many tiles they fill.
 _ROW_COUNTS = (1, 2, 7, 24, 72, 139, 1144, 4171, 4240, 37120)
 _META = torch.device("meta")
+TorchDispatchMode: Any = private("torch.utils._python_dispatch.TorchDispatchMode")
 
 
 class Product(NamedTuple):

@@ -14,16 +14,17 @@ from typing import Any, NamedTuple
 import torch
 import tvm_ffi
 from torch import Tensor
-from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd import forward_ad
 
 from cutekit.ops._tensors import check_allocated, check_writable, overlaps, span_bytes
 from cutekit.runtime import Kernel, Target, target_for
+from cutekit.runtime._private import private
 from cutekit.runtime._target import overriding_target
 
 ALIGNMENT = 16  # A prepared call may depend on each address modulo this.
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _MAX_CACHED = 16384
+_is_wrapped = private("torch._C._functorch.is_functorch_wrapped_tensor")
 
 
 class NewTensor(NamedTuple):
@@ -131,7 +132,7 @@ def needs_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
 
 
 def _is_freed(x: Tensor) -> bool:
-    has_storage = type(x) in _PLAIN_TYPES and not is_functorch_wrapped_tensor(x) and not x._is_zerotensor()
+    has_storage = type(x) in _PLAIN_TYPES and not _is_wrapped(x) and not x._is_zerotensor()
     return has_storage and not x.untyped_storage().nbytes()
 
 

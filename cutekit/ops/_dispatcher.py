@@ -4,20 +4,24 @@ Whatever a call has no rule for raises. `torch.library.custom_op` is not used, s
 in silence and does not work under `torch.func.grad`.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.utils import flop_counter
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from cutekit.runtime._private import private
 
 Args = Any  # an operator's arguments, as attributes
 _LIBRARY = torch.library.Library("cutekit", "FRAGMENT")
 _FLOP_FORMULAS: dict[Any, Callable[..., int]] = {}
+_SingleLevelFunction = private("torch.autograd.function._SingleLevelFunction")
+_single_level = private("torch._functorch.utils.enable_single_level_autograd_function")
+_dispatch_modes = private("torch.utils._python_dispatch._get_current_dispatch_mode_stack")
 
 
 class Rules:
@@ -72,8 +76,6 @@ class TorchOperator:
         name = _LIBRARY.define(rules.schema, tags=(torch.Tag.pt2_compliant_tag,))
         packet = getattr(torch.ops.cutekit, name)
         self._rules, self._op = rules, packet.default
-        self._defaults = {argument.name: argument.default_value for argument in self._op._schema.arguments}
-        self._written = {x.name for x in self._op._schema.arguments if x.alias_info and x.alias_info.is_write}
         _LIBRARY.impl(name, lambda *values: rules.run(self._named(values)), "CompositeExplicitAutograd")
         torch.library.register_fake(self._op, lambda *values: rules.fake(self._named(values)), lib=_LIBRARY)
         torch.library.register_vmap(self._op, self._vmap, lib=_LIBRARY)
@@ -81,6 +83,14 @@ class TorchOperator:
         _LIBRARY.impl(name, self._autograd, "Autograd", with_keyset=True)
         _FLOP_FORMULAS[packet] = lambda *values, out_val=None: rules.flops(self._named(values))
         flop_counter.flop_registry.update(_FLOP_FORMULAS)
+
+    @functools.cached_property
+    def _defaults(self) -> dict[str, Any]:
+        return {argument.name: argument.default_value for argument in self._op._schema.arguments}
+
+    @functools.cached_property
+    def _written(self) -> set[str]:
+        return {x.name for x in self._op._schema.arguments if x.alias_info and x.alias_info.is_write}
 
     def __call__(self, *values: Any, **named: Any) -> Any:
         if not torch.compiler.is_compiling() and torch._C._len_torch_dispatch_stack():
@@ -98,7 +108,7 @@ class TorchOperator:
             with torch._C._AutoDispatchBelowAutograd():
                 return self._op.redispatch(below, *values)
         modes = torch.is_grad_enabled(), forward_ad._is_fwd_grad_enabled()
-        with enable_single_level_autograd_function():
+        with _single_level():
             return self._function.apply(*vars(self._named(values)).values(), (below, *modes))
 
     def _vmap(self, info: Any, dims: tuple[Any, ...], *values: Any) -> tuple[Any, Any]:
@@ -158,7 +168,7 @@ def _autograd_function(name: str, rules: Rules, op: Any, named: Callable[[tuple[
 
     functions: list[Callable[..., Any]] = [forward, setup_context, backward, jvp]
     methods = {function.__name__: staticmethod(function) for function in functions}
-    return type(f"Cutekit{name.title()}", (torch.autograd.function._SingleLevelFunction,), methods)
+    return type(f"Cutekit{name.title()}", (_SingleLevelFunction,), methods)
 
 
 def _primal(tensor: Tensor | None) -> Tensor | None:
@@ -167,7 +177,7 @@ def _primal(tensor: Tensor | None) -> Tensor | None:
 
 def _update_flop_counters() -> None:
     """A `FlopCounterMode` copies torch's formulas when it is made, which may be before cutekit's first call."""
-    for mode in _get_current_dispatch_mode_stack():
+    for mode in _dispatch_modes():
         if isinstance(counter := getattr(mode, "counter", None), flop_counter.FlopCounterMode):
             counter.flop_registry = _FLOP_FORMULAS | counter.flop_registry
 

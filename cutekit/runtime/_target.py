@@ -16,9 +16,10 @@ from cutekit._architectures import ARCHITECTURES, family_of
 from cutekit.runtime._artifact import Artifact
 from cutekit.runtime._compile import _TRACING, Kernel, compile_kernel
 from cutekit.runtime._occupancy import Occupancy, ask_driver, typical_occupancy
+from cutekit.runtime._private import private
 
 _CUDA_VERSION = 13000
-_empty_on_current_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)  # private, so it may go
+_empty_on_current_gpu = private("torch._C._dynamo.guards._empty_strided_cuda", otherwise=False)
 _override: ContextVar["Target | None"] = ContextVar("cutekit_target")
 _override_everywhere: list["Target | None"] = [None]
 
@@ -183,24 +184,31 @@ def _gpu(device: torch.device) -> Target:
             f"{card.name} is sm{card.major}{card.minor}; cutekit has kernels for {known}. "
             "Use one of those, or simulate the kernel on CPU tensors with cutekit.sim."
         )
-    if 0 < (driver := _driver_cuda_version()) < _CUDA_VERSION:  # A CUDA 12 build of torch runs on such a driver.
-        raise DeviceError(_old_driver(driver))
+    if unmet := _unmet_requirements():
+        raise DeviceError(unmet)
     return _Gpu(device, arch, card.multi_processor_count, card.name)
 
 
 def _why_no_gpu() -> str:
-    if torch.version.cuda is None:
-        return f"torch {torch.__version__} was built without CUDA; install a CUDA build."
-    if 0 < (driver := _driver_cuda_version()) < _CUDA_VERSION:
-        return _old_driver(driver)
-    return "torch finds no NVIDIA driver or GPU; check that nvidia-smi lists one."
+    return _unmet_requirements() or "torch finds no NVIDIA driver or GPU; check that nvidia-smi lists one."
 
 
-def _old_driver(version: int) -> str:
-    return (
-        f"The NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, and cutekit needs CUDA 13. "
-        "Update the driver to 580 or later."
-    )
+def _unmet_requirements() -> str:
+    """What is wrong with the driver and with torch's build. A CUDA 12 build runs on a driver that is too old too."""
+    causes, driver, build = [], _driver_cuda_version(), torch.version.cuda
+    if 0 < driver < _CUDA_VERSION:
+        causes.append(
+            f"The NVIDIA driver supports CUDA {driver // 1000}.{driver % 1000 // 10}, and cutekit needs CUDA 13. "
+            "Update the driver to 580 or later."
+        )
+    if build is None:
+        causes.append(f"torch {torch.__version__} was built without CUDA; install a CUDA 13 build.")
+    elif int(build.split(".")[0]) < _CUDA_VERSION // 1000:
+        causes.append(
+            f"torch {torch.__version__} was built for CUDA {build}, so it requires a cuda-bindings older than the 13 "
+            "that cutekit's kernels need. Install a CUDA 13 build of torch, and then cutekit again."
+        )
+    return " ".join(causes)
 
 
 def _driver_cuda_version() -> int:

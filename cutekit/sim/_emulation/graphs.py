@@ -6,11 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
+from cutekit.runtime._private import private
 from cutekit.sim._emulation import memory
 
+TorchDispatchMode: Any = private("torch.utils._python_dispatch.TorchDispatchMode")
+tree_leaves, tree_map = private("torch.utils._pytree.tree_leaves"), private("torch.utils._pytree.tree_map")
 _capturing: list["Graph"] = []
 
 

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
+from cutekit.runtime._private import private
 from cutekit.sim._memory import POISON, Buffer
 
 ALIGNMENT = 512  # that of torch's CUDA allocator; cudaMalloc promises half of it
 _CHUNK = 16
-_PYTHON = torch._C.DispatchKey.Python  # Fake tensors and wrappers have it.
+_PYTHON = private("torch._C.DispatchKey.Python")  # Fake tensors and wrappers have it.
 _names: weakref.WeakKeyDictionary[torch.UntypedStorage, str] = weakref.WeakKeyDictionary()  # all that kernels can reach
 # torch's allocator keeps freed memory mapped, so a kernel that still uses it often works. These are the latest.
 _freed: deque[tuple[torch.UntypedStorage, Buffer]] = deque()

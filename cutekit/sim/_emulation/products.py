@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from cutekit.runtime._private import private
 from cutekit.sim import _floats
 from cutekit.sim._errors import Unsupported
 
@@ -157,11 +158,11 @@ def _attention(*args: Any, **kwargs: Any) -> _Tensor:
 
 
 ON_CPU: dict[Any, Callable[..., _Tensor]] = {
-    torch._C._nn.scaled_dot_product_attention: _attention,
-    torch._scaled_mm: _scaled_mm,
-    torch._scaled_mm_v2: _scaled_mm_v2,
-    torch._scaled_grouped_mm: _scaled_grouped_mm,
-    torch._scaled_grouped_mm_v2: _scaled_grouped_mm_v2,
+    private("torch._C._nn.scaled_dot_product_attention"): _attention,
+    private("torch._scaled_mm"): _scaled_mm,
+    private("torch._scaled_mm_v2"): _scaled_mm_v2,
+    private("torch._scaled_grouped_mm"): _scaled_grouped_mm,
+    private("torch._scaled_grouped_mm_v2"): _scaled_grouped_mm_v2,
     **{function: _with_out_dtype(function, 2) for function in (torch.mm, torch.bmm)},
     **{function: _with_out_dtype(function, 3) for function in (torch.addmm, torch.baddbmm)},
 }
