@@ -12,7 +12,6 @@ from cutekit.runtime._tune import capture, race
 
 OURS = "cutekit"
 _ROTATED_BYTES = 200e6
-_REPLAY_SECONDS = 5e-3
 _ROUGH_FLOPS, _ROUGH_BANDWIDTH, _ROUGH_LAUNCH = 700e12, 3e12, 4e-6
 
 
@@ -49,11 +48,17 @@ def measure(case: Case, rounds: int) -> dict[str, Any]:
         raise ArithmeticError(
             f"{case.group} {case.name}: the error is {error:.1e}, over the limit of {case.tolerance}."
         )
+    return time_case(case, inputs[0], rounds) | {"error": float(f"{error:.2e}")}
+
+
+def time_case(case: Case, first: tuple[Any, ...], rounds: int, replay_seconds: float = 5e-3) -> dict[str, Any]:
+    """Races the contenders, on the inputs `first` and as many more as it takes. Without a peer there is no ratio."""
+    inputs = [first]
     if case.rotates:
         size = sum(x.nbytes for x in inputs[0] if isinstance(x, torch.Tensor))
         inputs += [case.make_inputs() for _ in range(math.ceil(_ROTATED_BYTES / size) - 1)]
         rough_seconds = max(case.flops / _ROUGH_FLOPS, case.bytes / _ROUGH_BANDWIDTH, _ROUGH_LAUNCH)
-        inputs *= math.ceil(_REPLAY_SECONDS / rough_seconds / len(inputs))
+        inputs *= math.ceil(replay_seconds / rough_seconds / len(inputs))
 
     def graph(contender: Callable[..., Any]) -> torch.cuda.CUDAGraph:
         def calls() -> None:
@@ -65,7 +70,7 @@ def measure(case: Case, rounds: int) -> dict[str, Any]:
     totals = race({name: graph(contender) for name, contender in case.contenders.items()}, rounds)
     torch.cuda.empty_cache()
     seconds = {name: total / len(inputs) for name, total in totals.items()}
-    peer = min(seconds.keys() - {OURS, *case.for_information}, key=seconds.__getitem__)
+    peer = min(seconds.keys() - {OURS, *case.for_information}, key=seconds.__getitem__, default=None)
     return {
         "group": case.group,
         "case": case.name,
@@ -73,8 +78,7 @@ def measure(case: Case, rounds: int) -> dict[str, Any]:
         "tflops": round(case.flops / seconds[OURS] / 1e12, 1),
         "tb_per_s": round(case.bytes / seconds[OURS] / 1e12, 3),
         "peer": peer,
-        "ratio": round(seconds[peer] / seconds[OURS], 4),
-        "error": float(f"{error:.2e}"),
+        "ratio": peer and round(seconds[peer] / seconds[OURS], 4),
     }
 
 

@@ -36,15 +36,19 @@ def _tensors(rows: int, columns: int, source_pitch: int | None, target_pitch: in
     return source, normal(rows, target_pitch)[:, :columns]
 
 
+def case(name: str, rows: int, columns: int, source_pitch: int | None, target_pitch: int) -> Case:
+    """One copy, which must be exact."""
+    return Case(
+        "copy",
+        name,
+        flops=0,
+        bytes=4 * rows * columns,
+        make_inputs=functools.partial(_tensors, rows, columns, source_pitch, target_pitch),
+        contenders={OURS: cutekit.copy, "Tensor.copy_": lambda source, target: target.copy_(source)},
+        error=lambda result, source, target: float(not torch.equal(result, source)),
+        tolerance=0,
+    )
+
+
 def cases(all_peers: bool) -> Iterator[Case]:
-    for name, shape in _SHAPES.items():
-        yield Case(
-            "copy",
-            name,
-            flops=0,
-            bytes=4 * shape[0] * shape[1],
-            make_inputs=functools.partial(_tensors, *shape),
-            contenders={OURS: cutekit.copy, "Tensor.copy_": lambda source, target: target.copy_(source)},
-            error=lambda result, source, target: float(not torch.equal(result, source)),
-            tolerance=0,
-        )
+    return (case(name, *shape) for name, shape in _SHAPES.items())

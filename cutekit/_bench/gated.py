@@ -23,8 +23,9 @@ def _compiled_gate() -> Callable[[Tensor], Tensor]:
     return torch.compile(_gate, dynamic=False)
 
 
-def case(m: int, n: int, k: int) -> Case:
+def case(m: int, n: int, k: int, compiles_gate: bool = True) -> Case:
     """One product, whose weight is [gate | up]."""
+    peer, gate = ("a compiled gate", _compiled_gate) if compiles_gate else ("an eager gate", lambda: _gate)
     return Case(
         "swiglu",
         f"{m}×{n}×{k}",
@@ -33,7 +34,7 @@ def case(m: int, n: int, k: int) -> Case:
         make_inputs=lambda: operands(m, 2 * n, k),
         contenders={
             OURS: functools.partial(cutekit.gemm, activation="swiglu"),
-            "cuBLAS and a compiled gate": lambda a, b: _compiled_gate()(a @ b),
+            f"cuBLAS and {peer}": lambda a, b: gate()(a @ b),
         },
         error=lambda result, a, b: relative_error(result, _gate(a.double() @ b.double())),
         tolerance=3e-3,

@@ -26,7 +26,6 @@ _ONE_PASS = [
     *((8192, 8192, torch.bfloat16, blocks, True) for blocks in ("1x128", "128x128")),
 ]
 _TWO_PASSES = [(8192, 8192, torch.bfloat16, "tensor", False), (8192, 8192, torch.bfloat16, "row", True)]
-_SIDE = 8192
 _FP4_SIZES = 0, 0.5, 1, 1.5, 2, 3, 4, 6
 # The recipe, the input's type, and whether the scales are blocked and the input transposed.
 _BLOCK_SCALED = [
@@ -61,10 +60,12 @@ def case(group: str, rows: int, columns: int, dtype: torch.dtype, granularity: s
     )
 
 
-def block_case(recipe: str, dtype: torch.dtype, blocked: bool, transpose: bool, measures: bool = False) -> Case:
+def block_case(
+    recipe: str, dtype: torch.dtype, blocked: bool, transpose: bool, measures: bool = False, side: int = 8192
+) -> Case:
     """Scales count among the bytes. NVFP4 is given its second-level scale, unless it `measures` it in a second read."""
     moved = int(
-        _SIDE**2 * (dtype.itemsize + {"mxfp8": 1 + 1 / 32, "mxfp4": 1 / 2 + 1 / 32, "nvfp4": 1 / 2 + 1 / 16}[recipe])
+        side**2 * (dtype.itemsize + {"mxfp8": 1 + 1 / 32, "mxfp4": 1 / 2 + 1 / 32, "nvfp4": 1 / 2 + 1 / 16}[recipe])
     )
     given = torch.full((), 6 / (6 * 448), device="cuda") if recipe == "nvfp4" and not measures else None
 
@@ -75,16 +76,16 @@ def block_case(recipe: str, dtype: torch.dtype, blocked: bool, transpose: bool, 
             q = torch.cat([sizes, -sizes])[torch.stack([codes & 15, codes >> 4], -1).flatten(1)]
         block, factors = BLOCK[dtype_name(scale.dtype)], scale.float()
         if blocked:
-            factors = factors.view(_SIDE // 128, -1, 32, 4, ATOM_COLUMNS).transpose(1, 3).reshape(_SIDE, -1)
+            factors = factors.view(side // 128, -1, 32, 4, ATOM_COLUMNS).transpose(1, 3).reshape(side, -1)
         restored = q.float() * factors.repeat_interleave(block, 1) * (second_level[0] if second_level else 1)
         return relative_error(restored, (x.T if transpose else x).double())
 
     return Case(
         "quantize-two-pass" if measures else "quantize-blocks",
-        f"{_SIDE}² {dtype_name(dtype)}, {recipe}{', blocked' * blocked}{', transposed' * transpose}",
+        f"{side}² {dtype_name(dtype)}, {recipe}{', blocked' * blocked}{', transposed' * transpose}",
         flops=0,
         bytes=moved,
-        make_inputs=lambda: (torch.randn(_SIDE, _SIDE, dtype=dtype, device="cuda"),),
+        make_inputs=lambda: (torch.randn(side, side, dtype=dtype, device="cuda"),),
         contenders={
             OURS: lambda x: cutekit.quantize(x, recipe, blocked=blocked, transpose=transpose, tensor_scale=given),
             "copy": same_bytes(moved),

@@ -15,10 +15,12 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
+from cutekit.runtime._private import private
 from cutekit.sim._emulation import memory, products
 from cutekit.sim._emulation.patches import Patches
 
 GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
+_device = private("torch.utils._device")
 _Tensor: Any = torch.Tensor
 _ANSWERS = {  # what a tensor on the GPU says
     _Tensor.device.__get__: GPU,
@@ -207,8 +209,8 @@ class Mode(TorchFunctionMode):
 def _destination(func: Any, operands: list[torch.Tensor], kwargs: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """Where a call's new tensors belong, and its keywords for the CPU."""
     device = kwargs.get("device")
-    if device is None and torch.utils._device.CURRENT_DEVICE and func in torch.utils._device._device_constructors():
-        device = torch.utils._device.CURRENT_DEVICE
+    if device is None and _device.CURRENT_DEVICE and func in _device._device_constructors():
+        device = _device.CURRENT_DEVICE
     if is_cuda(device):
         return "cuda", {**kwargs, "device": CPU}
     if kwargs.get("pin_memory"):

@@ -1,0 +1,121 @@
+"""The cases of `cutekit check`: one or more for each kind of kernel, at a size for a GPU or one for the simulator."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import platform
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from cutekit import sim
+from cutekit._bench import attention, attention_features, batched, conv, copies, fp8, gated, gemm, grouped, quantize
+from cutekit._bench._isolation import ALONE, Fields
+from cutekit._bench._measure import OURS, Case, time_case
+from cutekit._bench.attention import Problem
+from cutekit.runtime._target import _driver_cuda_version, current_gpu
+
+_PACKAGES = ("cutekit-dsl", "torch", "nvidia-cutlass-dsl", "apache-tvm-ffi", "cuda-bindings")
+_ROUNDS, _REPLAY_SECONDS = 9, 2e-3
+# The checks that one family of GPUs alone has a kernel for.
+_ONLY = dict.fromkeys(
+    ("attention", "attention-decode", "attention-fp8", "attention-window", "attention-paged", "attention-backward"),
+    "sm90",
+)
+
+
+def _checks(small: bool) -> dict[str, Callable[[], Case]]:
+    def size(on_gpu: Any, simulated: Any) -> Any:
+        return simulated if small else on_gpu
+
+    cube, experts = size((4096, 4096, 4096), (256, 256, 256)), size((8, 8192, 2048, 2048), (3, 200, 128, 256))
+    causal = size(Problem(2, 4096, 16, 4, 128, True), Problem(1, 200, 2, 1, 128, True))
+    decode = size(Problem(8, 8192, 32, 8, 128, False, 1), Problem(2, 512, 4, 1, 128, False, 1))
+    narrow_heads, side = causal._replace(size=64), size(8192, 256)
+    return {
+        "gemm": lambda: gemm.case("gemm", *cube),
+        "gemm-decode": lambda: gemm.case("gemm", *size((16, 2048, 4096), (16, 128, 1024))),
+        "gemm-deep": lambda: gemm.case("gemm", *size((256, 256, 65536), (64, 64, 2048))),
+        "gemm-unaligned": lambda: gemm.case("gemm", *size((2047, 2049, 2051), (135, 137, 139)), "a.T @ b"),
+        "fp8-row": lambda: fp8.case("row", *cube),
+        "fp8-block": lambda: fp8.case("block", *cube),
+        "float32": lambda: batched.case("float32", 1, *size((2048, 2048, 2048), (64, 64, 1024)), torch.float32),
+        "float32-batched": lambda: batched.case("batched", size(32768, 8), 16, 16, 16, torch.float32),
+        "float16-batched": lambda: batched.case("batched", size(16384, 8), 24, 40, 56, torch.float16),
+        "float64": lambda: batched.case("float64", 1, *size((512, 512, 512), (40, 40, 200)), torch.float64),
+        "swiglu": lambda: gated.case(*size((4096, 3072, 1024), (136, 128, 128)), compiles_gate=False),
+        "grouped": lambda: grouped.case(*experts),
+        "grouped-fp8": lambda: grouped.case(*experts, is_fp8=True),
+        "grouped-gradient": lambda: grouped.gradient_case(*experts),
+        "attention": lambda: attention.case("attention", causal, False),
+        "attention-decode": lambda: attention.case("attention", decode, False),
+        "attention-fp8": lambda: attention.case("attention-fp8-varlen", causal, False),
+        "attention-window": lambda: attention_features.variant_case(narrow_heads, {"window": 127, "sinks": 1}, False),
+        "attention-paged": lambda: attention_features.paged_case(decode, 16, False),
+        "attention-backward": lambda: attention_features.training_case(causal, False),
+        "conv": lambda: conv.case(*size((32, 256, 256, (28, 28), 1), (1, 64, 64, (12, 12), 1))),
+        "quantize-fp8": lambda: quantize.case("quantize", side, side, torch.bfloat16, "1x128", False),
+        "quantize-mxfp8": lambda: quantize.block_case("mxfp8", torch.bfloat16, True, False, side=side),
+        "quantize-nvfp4": lambda: quantize.block_case("nvfp4", torch.bfloat16, True, False, side=side),
+        "copy": lambda: copies.case(f"{side}² transposed", side, side, None, side),
+    }
+
+
+def _gpu(simulated: str | None) -> contextlib.AbstractContextManager[Any]:
+    return sim.emulate(simulated) if simulated else contextlib.nullcontext()
+
+
+def describe(simulated: str | None) -> Iterator[Fields]:
+    """The versions and the card, and for each check whether the card has its kernel."""
+    versions = {"python": platform.python_version(), **{name: importlib.metadata.version(name) for name in _PACKAGES}}
+    driver = _driver_cuda_version()
+    yield {"versions": versions | {"torch's CUDA": torch.version.cuda, "the driver's CUDA": driver or None}}
+    with _gpu(simulated):
+        gpu = current_gpu()
+        one, two = (dict(enumerate(counts, 1)) for counts in gpu.occupancy.counts)
+        card = {"name": gpu.name, "arch": gpu.arch, "sm_count": gpu.sm_count}
+        yield {"gpu": card | {"clusters_by_size": one, "clusters_by_size_at_two_ctas_an_sm": two}}
+        yield {"checks": {name: _ONLY.get(name, gpu.family) == gpu.family for name in _checks(small=True)}}
+
+
+def run(name: str, simulated: str | None) -> Iterator[Fields | str]:
+    """One check. "stage" says what it was doing, should it go no further."""
+    with _gpu(simulated):
+        yield {"stage": "making inputs"}
+        torch.manual_seed(0)
+        case = _checks(small=bool(simulated))[name]()
+        inputs = case.make_inputs()
+        yield {"case": case.name, "stage": "compiling and launching"}
+        result = case.contenders[OURS](*inputs)
+        yield {"stage": "running"}
+        torch.cuda.synchronize()
+        yield {"stage": "comparing"}
+        error = case.error(result, *inputs)
+        yield {"error": f"{error:.1e}", "limit": case.tolerance}
+    if not error <= case.tolerance:
+        yield {"status": "wrong", "detail": f"the limit is {case.tolerance}"}
+        return
+    if not simulated:
+        yield from _race(case, inputs)
+    yield {"status": "ok", "stage": "done"}
+
+
+def _race(case: Case, inputs: tuple[Any, ...]) -> Iterator[Fields | str]:
+    """A peer that this card or this torch cannot run is left out."""
+    if tunes_itself := case.group == "conv":  # cuDNN times its algorithms in the first call.
+        yield ALONE
+    yield {"stage": "starting the peer"}
+    contenders = {OURS: case.contenders[OURS]}
+    for peer in case.contenders.keys() - {OURS, *case.for_information}:
+        try:
+            case.contenders[peer](*inputs)
+            contenders[peer] = case.contenders[peer]
+        except (RuntimeError, ValueError, AttributeError) as error:
+            yield {"detail": f"{peer} did not run: {error}"}
+    torch.cuda.synchronize()
+    if not tunes_itself:
+        yield ALONE
+    yield {"stage": "timing"}
+    row = time_case(dataclasses.replace(case, contenders=contenders), inputs, _ROUNDS, _REPLAY_SECONDS)
+    yield {key: value for key, value in row.items() if key != "group"}
