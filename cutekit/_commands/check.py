@@ -49,7 +49,7 @@ def check(
     rows = {name: {"status": "not run"} if has_kernel[name] else skipped for name in names or has_kernel}
     todo = {name: functools.partial(_job, "run", name, simulate) for name in rows if has_kernel[name]}
     print(f"Compiling and checking {len(todo)} kinds of kernel on {card['name']}.", flush=True)
-    print(f"{'check':20}{'result':9}{'error':>8}{'µs':>9}  peer ÷ cutekit", flush=True)
+    print(f"{'check':21}{'result':9}{'error':>8}{'µs':>9}  peer ÷ cutekit", flush=True)
     try:
         at_once = jobs or min(_MOST_AT_ONCE, 2 * len(os.sched_getaffinity(0)))
         for name, row in run_isolated(todo, at_once, timeout):
@@ -80,4 +80,4 @@ def _line(name: str, row: Fields) -> str:
     ours = f"{row['microseconds']['cutekit']:.1f}" if "microseconds" in row else ""
     note = f"{row['ratio']:.2f} of {row['peer']}" if row.get("peer") else row.get("detail", "").partition("\n")[0]
     stage = f"while {row.get('stage', 'starting')}: " * ("log" in row)
-    return f"{name:20}{row['status']:9}{row.get('error', ''):>8}{ours:>9}  {stage}{note}".rstrip()
+    return f"{name:21}{row['status']:9}{row.get('error', ''):>8}{ours:>9}  {stage}{note}".rstrip()
