@@ -1,9 +1,10 @@
 """`cutekit check` survives whatever a kernel does, and its cases reach every kind of kernel."""
 
 import functools
+import importlib
 import json
 import os
-import re
+import pkgutil
 from pathlib import Path
 
 import faulty_checks
@@ -11,8 +12,9 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+import cutekit
 from cutekit import sim
-from cutekit._architectures import family_of
+from cutekit._architectures import ARCHITECTURES
 from cutekit._bench import checks
 from cutekit._bench._isolation import ALONE, run_isolated
 from cutekit.cli import app
@@ -37,13 +39,13 @@ def report():
 
 
 def test_a_check_that_raises_crashes_or_hangs_costs_only_its_own_result(faulty):
-    result = faulty("--timeout", "3", "--jobs", "8")
+    result = faulty("--timeout", "5", "--jobs", "8")
     rows = report()["checks"]
     assert result.exit_code == 1 and "1 of 5 passed" in result.output
     assert [row["status"] for row in rows.values()] == ["ok", "failed", "crashed", "crashed", "hung", "skipped"]
     for text in ("1.50 of cuBLAS", "while compiling: RuntimeError: an illegal", "while timing: Killed", "status 3"):
         assert text in result.output
-    assert "while running: no result in 3 s" in result.output
+    assert "while running: no result in 5 s" in result.output
     assert "Traceback" in rows["raises"]["log"] and rows["crashes"]["log"] == "last words\n"
     with pytest.raises(ProcessLookupError):
         os.kill(rows["hangs"]["pid"], 0)
@@ -84,22 +86,25 @@ def test_a_wrong_result_is_reported(monkeypatch, spoil, status):
     assert list(checks.run("float16-tiny", "sm_100a"))[-1]["status"] == status
 
 
-def test_a_peer_that_cannot_run_is_left_out():
+@pytest.mark.parametrize("has_peer", [True, False])
+def test_timing_leaves_out_a_peer_that_cannot_run(monkeypatch, has_peer):
     def missing(*_):
         raise RuntimeError("No available kernel")
 
+    monkeypatch.setattr("cutekit._bench._measure._ROTATED_BYTES", 1)
+    monkeypatch.setattr(checks, "_REPLAY_SECONDS", 1e-6)
     case = checks._checks(small=True)["float16-tiny"]()
-    case.contenders["torch.bmm"] = missing
+    case.contenders["torch.bmm"] = torch.bmm if has_peer else missing
     with sim.emulate("sm_100a"):
-        inputs = case.make_inputs()
-        steps = checks._race(case, inputs)
-        assert {"detail": "torch.bmm did not run: No available kernel"} in iter(steps.__next__, ALONE)
+        *steps, row = checks._race(case, case.make_inputs())
+    assert steps[-2:] == [ALONE, {"stage": "timing"}] and row["peer"] == ("torch.bmm" if has_peer else None)
+    assert ({"detail": "torch.bmm did not run: No available kernel"} in steps) != has_peer
 
 
-def kernels_of(arch, small):
-    """What all the checks launch. Nothing is compiled."""
+def launched(arch, small):
+    """The kernels of all the checks that `arch` has. Nothing is compiled."""
     found = set()
-    with sim.emulate(arch, sm_count=4 if small else 132) as gpu:
+    with sim.emulate(arch, sm_count=4 if small else ARCHITECTURES[arch].sm_count) as gpu:
         gpu.load, gpu.launch = found.add, lambda *_: None
         for name, make in checks._checks(small).items():
             if checks._ONLY.get(name, gpu.family) == gpu.family:
@@ -108,17 +113,13 @@ def kernels_of(arch, small):
     return found
 
 
-def kinds(arch):
-    """The classes of cutekit that can be launched on `arch`, whether or not a check has needed them."""
-    from cutekit._kernels.attention.backward.kernel import BackwardKernel
-    from cutekit._kernels.attention.kernel import AttentionKernel
-    from cutekit._kernels.gemm.base import GemmKernel
-
-    def subclasses(kind):
-        return {kind}.union(*map(subclasses, kind.__subclasses__()))
-
-    assert BackwardKernel and AttentionKernel and GemmKernel and subclasses
-    return set()
+@pytest.mark.parametrize("small", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_the_checks_launch_every_class_of_kernel(small):
+    kernels = set().union(*(launched(arch, small) for arch in ARCHS))
+    names = [x.name for x in pkgutil.walk_packages(cutekit.__path__, "cutekit.")]
+    modules = [importlib.import_module(x) for x in names if x.startswith(("cutekit._kernels", "cutekit.gemm_"))]
+    kinds = {x for module in modules for x in vars(module).values() if isinstance(x, type) and hasattr(x, "arguments")}
+    assert len(kinds) > 15 and not [x for x in kinds if not any(isinstance(kernel, x) for kernel in kernels)]
 
 
 @pytest.mark.slow

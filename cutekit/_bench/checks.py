@@ -28,7 +28,7 @@ def _checks(small: bool) -> dict[str, Callable[[], Case]]:
         return simulated if small else on_gpu
 
     cube, experts = size((4096, 4096, 4096), (256, 256, 256)), size((8, 8192, 2048, 2048), (3, 200, 128, 256))
-    causal = size(Problem(2, 4096, 16, 4, 128, True), Problem(1, 200, 2, 1, 128, True))
+    causal = size(Problem(2, 4096, 16, 4, 128, True), Problem(2, 200, 2, 1, 128, True))
     decode = size(Problem(8, 8192, 32, 8, 128, False, 1), Problem(2, 512, 4, 1, 128, False, 1))
     narrow_heads, side = causal._replace(size=64), size(8192, 256)
     return {
