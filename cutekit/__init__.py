@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from cutekit.ops.grouped_gemm import grouped_gemm
     from cutekit.ops.kernel import kernel
     from cutekit.ops.linear import linear
-    from cutekit.ops.quantize import quantize
+    from cutekit.ops.quantize import quantize, to_blocked
 
 __all__ = [
     "attention",
@@ -24,6 +24,7 @@ __all__ = [
     "kernel",
     "linear",
     "quantize",
+    "to_blocked",
     "warmup",
 ]
 
@@ -38,6 +39,7 @@ _CALLS = {
     "kernel": "ops.kernel",
     "linear": "ops.linear",
     "quantize": "ops.quantize",
+    "to_blocked": "ops.quantize",
     "warmup": "nn",
 }
 _MODULES = ("device", "gemm_sm90", "gemm_sm100", "gemm_warps", "layouts", "nn", "runtime", "sim", "tma", "views")

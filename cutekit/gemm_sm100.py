@@ -8,15 +8,26 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from cutlass import Int64, const_expr, cute
+from cutlass import Int32, Int64, const_expr, cute
 
 from cutekit._kernels.gemm.base import GemmConfig, GemmKernel, GemmParams, GemmSpec, Tensors
 from cutekit._kernels.gemm.fused import FusedGemm, FusedSpec
 from cutekit._kernels.gemm.parts import Passes
+from cutekit._kernels.gemm.tmem_scales import STAGE_DEPTH, WIDTH_STEP
 from cutekit.device.epilogue import EpilogueArguments, Staging, Strips
 from cutekit.device.mma import TMEM_COLUMNS, Accumulator, TensorMemory, check_mma_shape, tcgen05_mma
 from cutekit.device.pipeline import Consumer, Pipeline, Producer, Stage
-from cutekit.device.ptx import ELEMENT_BYTES, SHARED_BYTES, Registers, SharedMemory, Value, loop, shared_address, when
+from cutekit.device.ptx import (
+    ELEMENT_BYTES,
+    SHARED_BYTES,
+    Registers,
+    SharedMemory,
+    Value,
+    loop,
+    select,
+    shared_address,
+    when,
+)
 from cutekit.device.scheduler import TileOrigin, Work
 from cutekit.device.sync import (
     WARP,
@@ -102,6 +113,11 @@ class _BlackwellGemm(GemmKernel):
         if self.totals > _MAX_TOTALS:
             raise ValueError(f"Promoting a {rows}×{columns} tile takes {self.totals} registers. Use 8 epilogue warps.")
         self._check_promotion()
+        if self.tmem_scales and (rows != 128 or columns % (WIDTH_STEP * self.halves**2) or self.tile_k != STAGE_DEPTH):
+            raise ValueError(
+                f"An MX or NVFP4 product cannot use {self.config}. Leave tile_k unset, and use 128 rows by 64, 128, "
+                "192 or 256 columns, or with a gate by 256."
+            )
 
     @property
     def cluster(self) -> Cluster:
@@ -121,6 +137,11 @@ class _BlackwellGemm(GemmKernel):
     def totals(self) -> int:
         """Registers in which an epilogue thread adds up promoted sums."""
         return self.spec.promote * self.warp_columns * self.config.tile[0] // WARPGROUP
+
+    @property
+    def overlap(self) -> int:
+        """Columns that the two accumulators share, to leave room for scales. The epilogue reads those first."""
+        return max(0, 2 * self.config.tile[1] + self.tmem_scales.columns - TMEM_COLUMNS) if self.tmem_scales else 0
 
     @property
     def may_spill(self) -> bool:
@@ -164,13 +185,14 @@ class _BlackwellGemm(GemmKernel):
         if self.spec.epilogue.store != "scatter":
             staging = Staging.allocate(memory, self.out_tile, warps, buffers=2)
         stages = self.config.stages or max(1, self._stages_beside(memory.bytes))
-        operands = Pipeline.allocate(memory, stages, self.loads, 1, self.cluster, tcgen05="reads")
+        operands = Pipeline.allocate(memory, stages, self.stage_loads, 1, self.cluster, tcgen05="reads")
         operands = replace(operands, full_arrivals=operands.full_arrivals + self.gather_warps)
         count = min(_PROMOTED_ACCUMULATORS, TMEM_COLUMNS // columns) if self.spec.promote else 2
-        accumulators = Pipeline.allocate(memory, count, (), warps, self.cluster, tcgen05="fills")
+        accumulators = Pipeline.allocate(memory, 1 if self.overlap else count, (), warps, self.cluster, tcgen05="fills")
         if self.scales:
             scales = Pipeline.allocate(memory, _SCALE_STAGES, (), warps, side_words=self.scale_words)
-        tmem = TensorMemory.allocate(memory, count * columns, warps, self.cluster, _TMEM_BARRIER)
+        used = count * columns - self.overlap + (self.tmem_scales.columns if self.tmem_scales else 0)
+        tmem = TensorMemory.allocate(memory, used, warps, self.cluster, _TMEM_BARRIER)
         scheduler = self.allocate_scheduler(memory, warps, other_warps=1)
         size = max(memory.bytes, tmem.least_shared_bytes)
         return _Memory(operands, accumulators, scales, tmem, staging, scheduler, size)
@@ -225,28 +247,44 @@ class _BlackwellGemm(GemmKernel):
         tmem = self.memory.tmem.claim()
         pdl_launch_dependents()
 
-        def add_next_stage(slot: Stage, accumulate: Value) -> None:
+        def add_next_stage(sums: Accumulator, column: Value, accumulate: Value) -> None:
             stage = operands.wait()
             if self.gather_warps:  # The tensor cores see what cp.async wrote only after this.
                 fence_proxy_async()
-            tcgen05_mma(self._accumulator(tmem, slot), stage.tile(0), stage.tile(1), self.cluster, accumulate)
+            if self.tmem_scales:
+                scales = tmem + 2 * self.config.tile[1] - self.overlap
+                self.tmem_scales.multiply(sums, stage, scales, column, self.cluster, accumulate)
+            else:
+                tcgen05_mma(sums, stage.tile(0), stage.tile(1), self.cluster, accumulate)
             operands.release()
 
         with when(self.cluster.half() == 0):
+            turn = Registers(1, Int32, fill=0)
             for work in tiles:
                 if self.spec.promote:
                     for _ in loop(0, work.steps):
                         with accumulators.fill() as slot:
-                            add_next_stage(slot, accumulate=False)
+                            add_next_stage(self._accumulator(tmem, slot), 0, accumulate=False)
                 else:
+                    column = tiles.place(work.tile).column if self.tmem_scales else 0
                     with accumulators.fill() as slot:
                         for k in loop(0, work.steps):
-                            add_next_stage(slot, accumulate=k > 0)
+                            add_next_stage(self._accumulator(tmem, slot, turn[0]), column, accumulate=k > 0)
+                    turn[0] ^= 1
+            if self.overlap:  # The last one was released early, so one more round says that it has been read.
+                with accumulators.fill():
+                    pass
             accumulators.finish()
+        if self.cluster.paired and self.memory.scheduler:
+            with when(self.cluster.half() == 1):  # Its own scheduler waits for this warp too.
+                for _ in tiles:
+                    pass
         self.memory.tmem.free(tmem)
 
-    def _accumulator(self, tmem: Value, slot: Stage) -> Accumulator:
-        return Accumulator(self.config.tile, tmem + slot.index * self.config.tile[1])
+    def _accumulator(self, tmem: Value, slot: Stage, turn: Value = 0) -> Accumulator:
+        """Two that overlap share one slot of the ring, and take it in `turn`."""
+        index = turn if self.overlap else slot.index
+        return Accumulator(self.config.tile, tmem + index * (self.config.tile[1] - self.overlap))
 
     def help_to_load(self, tiles: Any, tensors: Tensors, args: EpilogueArguments, warp: Value) -> None:
         """Block scales have a ring of their own, since they are needed after their operands have gone."""
@@ -274,7 +312,7 @@ class _BlackwellGemm(GemmKernel):
         first = (warp >> 2) * own if self.roles.epilogue == 8 else 0
         writer, first_pass = self.open_writer(tensors, args, self.memory.staging, warp)
         scales = self.memory.scales.consumer() if self.memory.scales else None
-        tmem = self.memory.tmem.address()
+        tmem, turn = self.memory.tmem.address(), Registers(1, Int32, fill=0)
         pdl_wait()
 
         for work in tiles:
@@ -289,17 +327,23 @@ class _BlackwellGemm(GemmKernel):
                 totals = self._promote(work, accumulators, scales, tmem, rows, first, self.passes(params))
                 self._put(totals, *strips, rows, first, work, params, workspace)
             else:
-                sums, width = self._accumulator(tmem, accumulators.wait()), self.out_tile.shape[1]
-                for column in loop(first, first + own, width):
+                sums, width = self._accumulator(tmem, accumulators.wait(), turn[0]), self.out_tile.shape[1]
+                shared = -(-self.overlap // width) * width or own
+                for at in loop(0, own, width):
+                    column = first + (select(turn[0] == 0, own - width - at, at) if self.overlap else at)
                     strips = prepare(column, width)
                     values = [list(self._read(sums, row, column, width, width)) for row in rows]
-                    with when(column == first + own - width):
+                    with when(at == shared - width):
                         accumulators.release()
                     self._put(values, *strips, rows, column, work, params, workspace)
+                turn[0] ^= 1
             if self.can_reduce_in_cluster:
                 with when(params.cluster_splits > 1):
                     address = self._partials_address()
                     self._add_cluster_splits(address, self.roles.epilogue, place, writer.output, params.cluster_splits)
+        if self.overlap:
+            accumulators.wait()
+            accumulators.release()
         writer.finish()
 
     def _read(self, sums: Accumulator, row: Value, first: Value, count: int, step: int) -> Iterator[Value]:
@@ -374,8 +418,8 @@ class _FusedBlackwellGemm(FusedGemm, _BlackwellGemm):
     config: Config
 
     def __post_init__(self) -> None:
-        if self.config.pair:
-            raise ValueError("Grouped and gated products do not run in pairs of CTAs. Pass pair=False.")
+        if self.config.pair and self.spec.gather:
+            raise ValueError("A pair of CTAs cannot gather its rows. Pass pair=False.")
         if self.quantizes:
             raise NotImplementedError(
                 "On Blackwell the GEMM cannot write FP8 with scales. Drop quantize=, and call cutekit.quantize."

@@ -13,7 +13,7 @@ from cutlass import Float32, Float64, Int32, Int64, cute
 
 from cutekit._kernels.arguments import Arguments, example_arguments
 from cutekit._kernels.gemm.fma import FmaSums
-from cutekit._kernels.gemm.operands import Operands
+from cutekit._kernels.gemm.operands import NAMES, Operands, without_blocks
 from cutekit.device.epilogue import Epilogue, Strides
 from cutekit.device.mma import mma
 from cutekit.device.ptx import ELEMENT_BYTES, Registers, SharedMemory, Value, loop, select, shared_address, when
@@ -30,6 +30,8 @@ from cutekit.device.tiles import (
 )
 
 __all__ = ["Config"]
+
+_USED = without_blocks(NAMES)
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Config:
 
 
 class WarpGemmParams(NamedTuple):
-    """The arguments that stay the same from call to call. `strides` has an entry for each of the `Operands`."""
+    """The arguments that stay the same from call to call. `strides` has an entry for each operand that is used."""
 
     m: Value
     n: Value
@@ -133,13 +135,13 @@ class WarpGemm:
     def arguments(self) -> tuple[Any, ...]:
         """Examples of the run-time arguments."""
         count, factor = Int32(0), Float64(0) if self.epilogue.dtype == "float64" else Float32(0)
-        params = WarpGemmParams(count, count, count, (Strides.example(),) * len(Operands._fields), Schedule.example())
+        params = WarpGemmParams(count, count, count, (Strides.example(),) * len(_USED), Schedule.example())
         return example_arguments(Operands, (factor, factor), params)
 
     @cute.jit
     def __call__(self, *arguments: Any) -> None:
         addresses, (alpha, beta), params, _, stream = Arguments.of(Operands, arguments)
-        self.kernel(tuple(addresses), alpha, beta, params).launch(
+        self.kernel(without_blocks(addresses), alpha, beta, params).launch(
             grid=((params.schedule.items + self.tiles_per_cta - 1) // self.tiles_per_cta, 1, 1),
             block=(self.threads, 1, 1),
             smem=self.shared_bytes,
@@ -171,12 +173,12 @@ class WarpGemm:
     def _matrices(self, addresses: tuple[Value, ...], params: WarpGemmParams, batch: Any) -> Operands:
         """Each operand's matrix in this batch, or None for one that is absent."""
         extents = {"a": (params.m, params.k), "b": (params.n, params.k)}
-        terms, matrices = self.epilogue.terms._asdict(), []
-        for name, kind, address, s in zip(Operands._fields, self.types, addresses, params.strides, strict=True):
+        terms, matrices = self.epilogue.terms._asdict(), {}
+        for name, kind, address, s in zip(_USED, without_blocks(self.types), addresses, params.strides, strict=True):
             start, term = address + Int64(batch[0]) * s.inner_batch + Int64(batch[1]) * s.outer_batch, terms.get(name)
             strides = s[:2] if term is None else (s.row if term.by_row else 0, s.column if term.by_column else 0)
-            matrices.append(kind and kind.bind(start, extents.get(name, (params.m, params.n)), strides))
-        return Operands(*matrices)
+            matrices[name] = kind and kind.bind(start, extents.get(name, (params.m, params.n)), strides)
+        return Operands(**matrices)
 
     def _sync(self) -> None:
         sync_warp() if self.team_warps == 1 else sync_block()

@@ -63,3 +63,11 @@ def to_blocked(scale):
     padded = torch.nn.functional.pad(bits(scale), (0, -scale.shape[-1] % 4, 0, -scale.shape[-2] % 128))
     tiles = padded.unflatten(-1, (-1, 4)).unflatten(-3, (-1, 4, 32))
     return tiles.transpose(-4, -2).flatten(-5).view(scale.dtype)
+
+
+def operand(recipe, *shape, device, dtype=E4M3):
+    """Codes of (..., rows, K), scales that differ from block to block, and the float64 values that they stand for."""
+    q = encode(torch.randn(shape, device=device) * 2, dtype if recipe == "mxfp8" else FP4)
+    scale = torch.exp2(torch.rand(*shape[:-1], shape[-1] // BLOCKS[recipe], device=device) * 4 - 4)
+    scale = scale.to(E4M3 if recipe == "nvfp4" else E8M0)
+    return q, scale, dequantize(q, scale)

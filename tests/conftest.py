@@ -42,6 +42,16 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", params, indirect=True)
 
 
+def pytest_collection_modifyitems(items):
+    """An `only` marker on one parameter of a test narrows `device` for that parameter."""
+
+    def is_covered(item):
+        only = item.get_closest_marker("only")
+        return not only or "device" not in item.fixturenames or item.callspec.params["device"] in only.args
+
+    items[:] = filter(is_covered, items)
+
+
 @pytest.fixture
 def device(request):
     import torch

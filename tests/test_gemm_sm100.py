@@ -1,35 +1,21 @@
-import contextlib
 import dataclasses
 import re
 
 import pytest
 import torch
+from blackwell import PAIR, assert_fits, compiled, name, one_cluster
 from products import check, normal, operands
 
 import cutekit
 from cutekit import sim
 from cutekit.gemm_sm100 import Config
 from cutekit.ops.gemm.heuristics._sm100 import MENU
-from cutekit.runtime import compile_kernel, target_for
+from cutekit.runtime import target_for
 
 pytestmark = pytest.mark.only("sm100")
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-PAIR = {"cluster": (2, 1), "pair": True}
 FIVE_SMALL_STAGES = Config((64, 64), stages=5, epilogue_warps=8)
-
-
-def name(config):
-    (rows, columns), cluster = config.tile, "x".join(map(str, config.cluster))
-    split = f"-{config.splits}-in-{config.reduce_in}" * (config.splits > 1)
-    return f"{rows}x{columns}-{cluster}{'-pair' * config.pair}{'-swap' * config.swap}{split}"
-
-
-def one_cluster(device, config, seed=0):
-    """In the simulator, a GPU so small that one cluster takes every tile. A card is left as it is."""
-    if device.type == "cuda":
-        return contextlib.nullcontext()
-    return sim.device("sm_100a", seed=seed, sm_count=config.cluster[0] * config.cluster[1])
 
 
 def three_ragged_tiles(config):
@@ -41,25 +27,6 @@ def three_ragged_tiles(config):
 def block_scales(m, n, k, device):
     shapes = {"scale_a": (m, -(-k // 128)), "scale_b": (-(-k // 128), -(-n // 128))}
     return {key: torch.exp2(torch.rand(shape, device=device) * 6 - 3) for key, shape in shapes.items()}
-
-
-def compiled(device, config):
-    """The kernel that this device loaded last for the config, and its artifact."""
-    wanted = dataclasses.replace(config, swap=False)
-    *_, kernel = (kernel for kernel in target_for(device)._functions if getattr(kernel, "config", None) == wanted)
-    return kernel, compile_kernel(kernel, "sm_100a")
-
-
-def assert_fits(device, config):
-    kernel, artifact = compiled(device, config)
-    assert artifact.stack_bytes == 0
-    assert artifact.registers * kernel.threads <= 65536
-    if shares := sorted(map(int, re.findall(r"setmaxnreg\S+\s+(\d+);", artifact.ptx))):  # More would wait for ever.
-        assert shares[0] + 2 * shares[1] <= 3 * artifact.registers
-    assert kernel.shared_bytes <= 227 * 1024
-    (columns,) = map(int, re.findall(r"tcgen05\.alloc\S*\s+\[\S+\], (\d+);", artifact.ptx))
-    # Each CTA also takes 1 KiB of an SM's 228. All that fit there must find room in tensor memory.
-    assert 0 < columns * (228 * 1024 // (kernel.shared_bytes + 1024)) <= 512
 
 
 @pytest.mark.parametrize(

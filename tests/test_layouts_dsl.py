@@ -62,15 +62,39 @@ def dsl_mma(name, dtype):
 
     shape = tuple(map(int, re.search(r"m(\d+)n(\d+)k(\d+)", name).groups()))
     f32, majors = cutlass.Float32, (OperandMajorMode.K,) * 2
+    group = tcgen05.CtaGroup.TWO if name.endswith("cta2") else tcgen05.CtaGroup.ONE
+    if dtype.width == 4:
+        return tcgen05.MmaMXF4Op(shape, group, tcgen05.OperandSource.SMEM)
     types = {8: (dtype, dtype, f32), 16: (dtype, f32), 32: ()}[dtype.width]
     if name.startswith("mma.sync"):
         return {8: warp.MmaFP8Op, 16: warp.MmaF16BF16Op, 32: warp.MmaTF32Op}[dtype.width](*types[-2:], shape)
     if name.startswith("wgmma"):
         source = warpgroup.OperandSource.RMEM if name.endswith(".rs") else warpgroup.OperandSource.SMEM
         return {8: warpgroup.MmaF8Op, 16: warpgroup.MmaF16BF16Op}[dtype.width](*types, shape, source, *majors)
-    group = tcgen05.CtaGroup.TWO if name.endswith("cta2") else tcgen05.CtaGroup.ONE
     make = {8: tcgen05.MmaF8F6F4Op, 16: tcgen05.MmaF16BF16Op, 32: tcgen05.MmaTF32Op}[dtype.width]
     return make(*types, shape, group, tcgen05.OperandSource.SMEM, *majors)
+
+
+def dsl_scales(place, rows=128, blocks=4):
+    """The DSL's layout of B's scales in one stage, from (row, block) and any copy instead of from an MMA's elements."""
+    import cutlass
+    from cutlass import cute
+    from cutlass.cute.nvgpu import OperandMajorMode, tcgen05
+    from cutlass.utils import blackwell_helpers, blockscaled_layout
+
+    dtype = cutlass.Float8E4M3FN if blocks == 4 else cutlass.Float4E2M1FN
+    scale, block = (cutlass.Float8E4M3FN, 16) if blocks == 16 else (cutlass.Float8E8M0FNU, 32)
+    tile, majors = (128, rows, blocks * block), (OperandMajorMode.K,) * 2
+    if place != "tmem":
+        whole = L.from_dsl(blockscaled_layout.tile_atom_to_shape_SF((*tile[1:], 1), block))
+        return L.make_layout(whole[0], L.filter(whole[1]))
+    one = tcgen05.CtaGroup.ONE
+    mma = blackwell_helpers.make_blockscaled_trivial_tiled_mma(dtype, dtype, *majors, scale, block, one, tile[:2])
+    smem = cute.slice_(blockscaled_layout.make_smem_layout_sfb(mma, tile, block, 1), (None, None, None, 0))
+    ((own_rows, copies), own_blocks), _, steps = L.from_dsl(
+        blockscaled_layout.make_tmem_layout_sfb(mma, tile, block, smem)
+    )
+    return L.make_layout(own_rows, L.filter(L.make_layout(own_blocks, steps)), copies)
 
 
 def dsl_atom(name):
@@ -80,7 +104,10 @@ def dsl_atom(name):
     from cutlass.cute.nvgpu import tcgen05, warp, warpgroup
 
     parts, width = name.split("."), re.search(r"\.b(\d+)", name)
-    dtype = {8: cutlass.Float8E4M3FN, 16: cutlass.Float16, 32: cutlass.TFloat32}[int(width[1]) if width else 32]
+    if parts[0] == "scales":
+        return [str(dsl_scales(parts[1], *map(int, re.findall(r"\d+", name))))]
+    types = {4: cutlass.Float4E2M1FN, 8: cutlass.Float8E4M3FN, 16: cutlass.Float16, 32: cutlass.TFloat32}
+    dtype = types[int(width[1]) if width else 32]
     if parts[0] == "smem":
         kind = f"{parts[1]}_{parts[2].upper().replace('SW0', 'INTER')}"
         families = [tcgen05] if "32B" in kind else [tcgen05, warpgroup]
@@ -158,7 +185,9 @@ def test_each_atom_equals_that_of_the_dsl(arch):
     catalogue = atoms.catalogue()
     for name, theirs in zip(names(arch), ask_dsl("atoms", arch), strict=True):
         atom = catalogue[name]
-        if isinstance(atom, (L.Layout, L.SwizzledLayout)):
+        if name.startswith("scales"):
+            assert [list(map(L.coalesce, L.parse(text))) for text in theirs] == [list(map(L.coalesce, atom))], name
+        elif isinstance(atom, (L.Layout, L.SwizzledLayout)):
             bits = getattr(atom, "element_bits", None)
             assert [L.parse(text, unit="bytes", element_bits=bits) for text in theirs] == [atom], name
         else:

@@ -11,6 +11,8 @@ import torch
 HALF_TYPES = (torch.float16, torch.bfloat16)
 FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 FP4_TYPE = torch.float4_e2m1fn_x2
+NARROW_TYPES = (*FP8_TYPES, FP4_TYPE)
+BLOCK_SCALE_TYPES = (torch.float8_e8m0fnu, torch.float8_e4m3fn)  # of MX and of NVFP4
 NO_FP8_GRADIENT = (
     "cutekit has no gradient through quantize or through FP8 operands or FP4 ones. "
     "To train, use cutekit.gemm on 16-bit operands. To keep a tensor frozen, quantise its detach()."
@@ -21,6 +23,11 @@ _OVERLAP_WORK = 100_000
 def dtype_name(dtype: torch.dtype) -> str:
     """The name that plans and kernels use."""
     return str(dtype).removeprefix("torch.")
+
+
+def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
+    """Whether one shape broadcasts to another."""
+    return len(shape) <= len(to) and all(x == y or x == 1 for x, y in zip(shape[::-1], to[::-1], strict=False))
 
 
 def common_device(tensors: Mapping[str, torch.Tensor | None]) -> torch.device:

@@ -6,14 +6,18 @@ from collections.abc import Collection
 from typing import Any
 
 from cutekit._algebra._atoms import CopyAtom, MmaAtom
+from cutekit._algebra._tile import tile_to_shape
 from cutekit.core import Layout, LayoutError, Swizzle, SwizzledLayout
 from cutekit.core._errors import brief
+from cutekit.core._tuples import as_int
 
 from ._elements import bits_of
 
 __all__ = [
     "CopyAtom",
     "MmaAtom",
+    "SCALE_ATOM",
+    "blocked_scales",
     "catalogue",
     "ldmatrix",
     "mma_sync",
@@ -22,11 +26,15 @@ __all__ = [
     "tcgen05",
     "tmem_accumulator",
     "tmem_load",
+    "tmem_scales",
     "tmem_store",
     "wgmma",
 ]
 
 _LANE = 1 << 16  # A tensor-memory address is lane * 65536 + column.
+
+# From (row, block of K) to a byte, for 128 × 4 scales of MX or NVFP4. Each 16 bytes go to one lane of tensor memory.
+SCALE_ATOM = Layout(((32, 4), 4), ((16, 4), 1))
 
 
 def _one_of(what: str, value: Any, allowed: Collection[Any]) -> None:
@@ -38,9 +46,9 @@ def _one_of(what: str, value: Any, allowed: Collection[Any]) -> None:
         raise LayoutError(f"{what} must be {choices}, not {brief(value)}")
 
 
-def _operand_bits(dtype: Any) -> int:
+def _operand_bits(dtype: Any, widths: tuple[int, ...] = (8, 16, 32)) -> int:
     bits = bits_of(dtype)
-    _one_of("the operand's width in bits", bits, (8, 16, 32))
+    _one_of("the operand's width in bits", bits, widths)
     return bits
 
 
@@ -88,9 +96,14 @@ def _check_tcgen05(m: int, n: int, cta_group: int) -> None:
 
 
 def tcgen05(m: int, n: int, dtype: Any = "float16", *, cta_group: int = 1) -> MmaAtom:
-    """Blackwell's `tcgen05.mma`. Its "threads" are the one or two CTAs, which each hold a share of the rows."""
-    bits = _operand_bits(dtype)
+    """Blackwell's `tcgen05.mma`. Its "threads" are the one or two CTAs, which each hold a share of the rows.
+
+    With "e2m1" it is the block-scaled MMA of MXFP4 and NVFP4. That of MXFP8 has the layouts of FP8.
+    """
+    bits = _operand_bits(dtype, (4, 8, 16, 32))
     _check_tcgen05(m, n, cta_group)
+    if bits == 4 and cta_group == 1:
+        _one_of("m for FP4 in one CTA", m, (128,))
     k = 256 // bits
     a, b, c = (
         Layout((cta_group, (rows // cta_group, columns)), (rows // cta_group, (1, rows)))
@@ -107,6 +120,30 @@ def tmem_accumulator(m: int, n: int, *, cta_group: int = 1) -> Layout:
     if cta_group == 1:  # Each warp's 32 lanes hold 16 rows.
         return Layout(((16, 4), n), ((_LANE, 32 * _LANE), 1))
     return Layout((64, (n // 2, 2)), (_LANE, (1, 64 * _LANE)))  # The upper 64 lanes hold the right half.
+
+
+def _count_scale_atoms(rows: int, blocks: int) -> tuple[int, int]:
+    return -(-as_int(rows, "rows", 1) // 128), -(-as_int(blocks, "blocks", 1) // 4)
+
+
+def blocked_scales(rows: int, blocks: int) -> Layout:
+    """The blocked layout of MX and NVFP4 scales: (row, block of K) to a byte. It is padded to whole `SCALE_ATOM`s."""
+    down, across = _count_scale_atoms(rows, blocks)
+    return tile_to_shape(SCALE_ATOM, (128 * down, 4 * across), (1, 0))
+
+
+def tmem_scales(rows: int, blocks: int) -> Layout:
+    """Where `tcgen05.mma` reads scales: (row, block of K, copy) to 4 * (lane * 65536 + column) + byte.
+
+    `rows` are one CTA's of A, or all of B's, and are padded as in `blocked_scales`. Each 32 lanes have their own copy.
+    """
+    down, across = _count_scale_atoms(rows, blocks)
+    if down > 2 or 4 * down * across > 512:
+        raise LayoutError(
+            f"tensor memory cannot hold {rows} x {blocks} scales; give up to 256 rows and 512 columns' worth"
+        )
+    modes = ((32, 4 * down), (4 * _LANE, 4)), _mode((4, 1), (across, 16 * down)), (4, 4 * 32 * _LANE)
+    return Layout(*zip(*modes, strict=True))
 
 
 def _matrix_copy(name: str, count: int, dtype: Any, transpose: bool) -> CopyAtom:
@@ -185,12 +222,13 @@ def smem_atom(
 
 
 def catalogue() -> dict[str, Any]:
-    """The common atoms by name. A name's `b8`, `b16` or `b32` is the operands' width, which alone decides a layout."""
+    """The common atoms by name. A name's `b4` to `b32` is the operands' width, which alone decides a layout."""
     widths, sizes = (8, 16, 32), (8, 16, 32, 64, 96, 128, 192, 256)
     groups = ((64, 1), (128, 1), (128, 2), (256, 2))
     atoms: list[MmaAtom | CopyAtom] = [mma_sync(bits, span // bits) for bits in widths for span in (128, 256)]
     atoms += [wgmma(n, bits, a_in_registers=rs) for bits in (8, 16) for n in sizes for rs in (False, True)]
     atoms += [tcgen05(m, n, bits, cta_group=group) for bits in widths for m, group in groups for n in (64, 128, 256)]
+    atoms += [tcgen05(128 * group, n, 4, cta_group=group) for group in (1, 2) for n in (64, 128, 256)]
     for copy in (ldmatrix, stmatrix):
         atoms += [
             copy(count, bits, transpose=transpose)
@@ -207,4 +245,9 @@ def catalogue() -> dict[str, Any]:
         for major in ("K", "MN"):
             found |= {f"smem.{major}.sw{span}.b{bits}": smem_atom(major, span, bits) for span in (0, 32, 64, 128)}
         found[f"smem.MN.sw128_32B.b{bits}"] = smem_atom("MN", 128, bits, atom_bytes=32)
+    found |= {f"smem.K.sw{span}.b4": smem_atom("K", span, 4) for span in (0, 32, 64, 128)}
+    found["scales.atom"] = SCALE_ATOM
+    for rows in (128, 256):  # A stage of 128 bytes has 4 blocks of MXFP8, 8 of MXFP4 or 16 of NVFP4.
+        for name, make in (("blocked", blocked_scales), ("tmem", tmem_scales)):
+            found |= {f"scales.{name}.{rows}x{blocks}": make(rows, blocks) for blocks in (4, 8, 16)}
     return found

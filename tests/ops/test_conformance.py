@@ -15,7 +15,6 @@ from torch.utils.flop_counter import FlopCounterMode
 import cutekit
 from cutekit.device import RegisterTile, copy
 
-pytestmark = pytest.mark.only("sm90")
 NOT_OPERATORS = {"explain_gemm", "warmup"}
 
 
@@ -33,6 +32,7 @@ class Case:
     writes: bool = False
     takes_negative_bit: bool = True
     is_recorded: bool = True
+    arch: str = "sm90"
 
 
 def dequantized(x):
@@ -48,6 +48,22 @@ def dequantized_both(x):
 def dequantized_blocks(x):
     q, scale = cutekit.quantize(x, "mxfp8", scale_rounding="up")
     return q.float() * scale.float().repeat_interleave(32, -1)
+
+
+def blocked_powers(x):
+    """Some of the blocked scales of a matrix with two blocks in a row: those of its first 24 rows."""
+    scale = cutekit.to_blocked(cutekit.quantize(x, "mxfp8")[1])
+    return scale.float().unflatten(-1, (32, 16))[..., :24, :2]
+
+
+def fp4_product(a, w):
+    (a, *of_a), (w, of_w, factor) = cutekit.quantize(a, "nvfp4", blocked=True), cutekit.quantize(w, "nvfp4")
+    return cutekit.gemm(a, w.mT, scale_a=of_a, scale_b=(of_w.mT, factor))
+
+
+def mx_groups(a, w):
+    (a, of_a), (w, of_w) = cutekit.quantize(a, "mxfp8"), cutekit.quantize(w, "mxfp8", blocked=True)
+    return cutekit.grouped_gemm(a, w.mT, twelve_each(a), scale_a=of_a, scale_b=of_w)
 
 
 def quantized_product(a, w):
@@ -110,6 +126,18 @@ CASES = {
         reverse_mode=True,
     ),
     "gemm quantize": Case(quantized_product, lambda a, w: a @ w, ((24, 64), (64, 48)), 2 * 24 * 48 * 64, 4e-2),
+    "gemm NVFP4": Case(fp4_product, lambda a, w: a @ w.T, ((24, 64), (40, 64)), 2 * 24 * 40 * 64, 0.2, arch="sm100"),
+    "grouped_gemm MXFP8": Case(
+        mx_groups,
+        lambda a, w: (a.unflatten(0, (2, 12)) @ w.mT).flatten(0, 1),
+        ((24, 64), (2, 40, 64)),
+        flops=2 * 24 * 40 * 64,
+        tolerance=6e-2,
+        arch="sm100",
+    ),
+    "to_blocked": Case(
+        blocked_powers, lambda x: (x.unflatten(-1, (2, 32)).abs().amax(-1).log2().floor() - 8).exp2(), ((24, 64),), 0, 0
+    ),
     "grouped_gemm": Case(
         lambda a, w: cutekit.grouped_gemm(a, w, twelve_each(a)),
         lambda a, w: (a.unflatten(0, (2, 12)) @ w).flatten(0, 1),
@@ -170,7 +198,7 @@ CASES = {
 }
 
 
-@pytest.fixture(params=CASES)
+@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.only(case.arch)) for name, case in CASES.items()])
 def case(request):
     return CASES[request.param]
 

@@ -14,6 +14,8 @@ from cutekit._kernels.arguments import Arguments, example_arguments
 from cutekit._kernels.gemm.operands import Operands
 from cutekit._kernels.gemm.parts import Passes
 from cutekit._kernels.gemm.scales import SCALE_BLOCK, BlockScales, ScaleSources, Side
+from cutekit._kernels.gemm.tmem_scales import FP4_PAIRS, TmemScales
+from cutekit._kernels.quantize.formats import ATOM_ROWS
 from cutekit.device.epilogue import (
     Batch,
     Epilogue,
@@ -27,7 +29,7 @@ from cutekit.device.epilogue import (
     TileWriter,
 )
 from cutekit.device.pipeline import Load, Producer
-from cutekit.device.ptx import ELEMENT_BYTES, SharedMemory, Value, loop, minimum, select, when
+from cutekit.device.ptx import TYPE_BYTES, SharedMemory, Value, loop, minimum, select, when
 from cutekit.device.scheduler import Schedule, TileOrigin, TileScheduler, Work
 from cutekit.device.sync import (
     MAX_CLUSTER,
@@ -51,11 +53,15 @@ _WARPS_AT_ONCE = 2048  # unless the card has room for a warp to each.
 
 @dataclass(frozen=True)
 class OperandSpec:
-    """A or B. `major` is 1 if K is contiguous, else 0. With `scale_rows`, that many rows share a scale per 128 of K."""
+    """A or B. `major` is 1 if K is contiguous, else 0. With `scale_rows`, that many rows share a scale per 128 of K.
+
+    `block_scale` is the type of its scales if it is in MX or NVFP4.
+    """
 
     dtype: str
     major: int = 1
     scale_rows: int | None = None
+    block_scale: str | None = None
 
 
 @dataclass(frozen=True)
@@ -135,6 +141,7 @@ class GemmParams(NamedTuple):
     cluster_splits: Value  # CTAs that add their sums within a cluster, or 1
     prefetch: tuple[Prefetch, Prefetch]
     policies: tuple[Value, Value]  # L2 eviction, for A and B
+    blocks: Sequence[MapExtents] = ()  # of A's and B's scales in MX or NVFP4
 
 
 class Tensors(NamedTuple):
@@ -143,11 +150,12 @@ class Tensors(NamedTuple):
     a: TmaTensor
     b: TmaTensor
     out: TmaTensor | None
+    blocks: Sequence[TmaTensor] = ()
 
     def prefetch_operands(self) -> None:
         """Starts fetching the descriptors that the load warp uses."""
-        self.a.prefetch_descriptor()
-        self.b.prefetch_descriptor()
+        for tensor in (self.a, self.b, *self.blocks):
+            tensor.prefetch_descriptor()
 
 
 @dataclass(frozen=True)
@@ -215,7 +223,7 @@ class GemmKernel:
     @property
     def tile_k(self) -> int:
         """The depth of a stage."""
-        return self.config.tile_k or 128 // ELEMENT_BYTES[self.spec.a.dtype]
+        return self.config.tile_k or 128 // TYPE_BYTES[self.spec.a.dtype]
 
     @cached_property
     def loads(self) -> tuple[Load, ...]:
@@ -226,10 +234,21 @@ class GemmKernel:
             for x, rows, axis in zip((self.spec.a, self.spec.b), (height, width // cluster.group), (1, 0), strict=True)
         )
 
+    @cached_property
+    def tmem_scales(self) -> TmemScales | None:
+        """How the scales of MX or NVFP4 reach the tensor cores, if there are any."""
+        a = self.spec.a
+        return TmemScales(a.block_scale, a.dtype == FP4_PAIRS, self.config.tile[1]) if a.block_scale else None
+
+    @property
+    def stage_loads(self) -> tuple[Load, ...]:
+        """All that TMA brings to a pipeline stage."""
+        return *self.loads, *(self.tmem_scales.loads if self.tmem_scales else ())
+
     @property
     def stage_bytes(self) -> int:
-        """Bytes of A and B in each pipeline stage."""
-        return sum(load.matrix.bytes if load.matrix else load.plan.bytes_per_tile for load in self.loads)
+        """Bytes of those."""
+        return sum(load.matrix.bytes if load.matrix else load.plan.bytes_per_tile for load in self.stage_loads)
 
     @cached_property
     def out_plan(self) -> Any:
@@ -292,6 +311,7 @@ class GemmKernel:
         params = GemmParams(
             count, count, extents, extents, extents, strides, (strides,) * len(Terms._fields), Schedule.example(),
             count, count, (Prefetch(count, count),) * 2, (Int64(0),) * 2,
+            (MapExtents.example(self.tmem_scales.plan),) * 2 if self.tmem_scales else (),
         )  # fmt: skip
         return example_arguments(Operands, (Float32(0), Float32(0)), params)
 
@@ -302,6 +322,7 @@ class GemmKernel:
             TmaTensor.bind(self.loads[0].plan, at.a, params.a),
             TmaTensor.bind(self.loads[1].plan, at.b, params.b),
             TmaTensor.bind(self.out_plan, at.out, params.out) if const_expr(self.out_plan is not None) else None,
+            self._bind_blocks((at.blocks_a, at.blocks_b), params.blocks),
         )
         out, terms = Matrix(at.out, params.out_strides), Terms(*map(Matrix, at.terms, params.term_strides))
         args = EpilogueArguments(params.rows, params.columns, out, terms, alpha, beta)
@@ -320,6 +341,11 @@ class GemmKernel:
                 use_pdl=True,
                 stream=stream,
             )
+
+    def _bind_blocks(self, addresses: Sequence[Value], extents: Sequence[MapExtents]) -> tuple[TmaTensor, ...]:
+        if self.tmem_scales is None:
+            return ()
+        return tuple(TmaTensor.bind(self.tmem_scales.plan, *pair) for pair in zip(addresses, extents, strict=True))
 
     def _launch(self, tensors: Any, args: EpilogueArguments, params: Any, workspace: Value, stream: Any) -> None:
         self.kernel(tensors, args, params, workspace).launch(  # type: ignore[attr-defined]
@@ -369,6 +395,8 @@ class GemmKernel:
                     for side, tensor in enumerate((tensors.a, tensors.b)):
                         at = starts[side], self._depth(k, side, params), *batch
                         stage.load(side, tensor, at, params.policies[side])
+                    if self.tmem_scales:
+                        self.tmem_scales.load(stage, tensors.blocks, row // ATOM_ROWS, column, k * self.tile_k, batch)
         producer.finish()
 
     def _prefetch(

@@ -3,8 +3,9 @@
 The warp roles stay the same. This supplies another scheduler, loads in pieces, and a first pass for the epilogue.
 """
 
+import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
@@ -19,10 +20,11 @@ from cutekit._kernels.gemm.groups import RING_BYTES, Groups, GroupSchedule, Ragg
 from cutekit._kernels.gemm.operands import FusedOperands
 from cutekit._kernels.gemm.scales import SCALE_BLOCK, BlockScales, ScaleSources
 from cutekit._kernels.gemm.windows import WindowedTensor, windowed
+from cutekit._kernels.quantize.formats import ATOM_ROWS
 from cutekit.device.epilogue import EpilogueArguments, Matrix, Output, Staging, Strides, Terms, TileWriter
 from cutekit.device.mma import WGMMA_ROWS
 from cutekit.device.pipeline import BULK_WORDS, Load, Producer
-from cutekit.device.ptx import ELEMENT_BYTES, SharedMemory, Value, loop, maximum, minimum, store_words, when
+from cutekit.device.ptx import ELEMENT_BYTES, TYPE_BYTES, SharedMemory, Value, loop, maximum, minimum, store_words, when
 from cutekit.device.scheduler import TileOrigin, Work
 from cutekit.device.sync import pdl_launch_dependents, pdl_wait
 from cutekit.device.tiles import SharedTile
@@ -65,10 +67,11 @@ class FusedTensors(NamedTuple):
     offsets: Value
     counter: Value
     written: Matrix
+    blocks: Sequence[TmaTensor]
 
     def prefetch_operands(self) -> None:
         """Starts fetching the descriptors that the load warp uses."""
-        for tensor in filter(None, (self.a, self.b, self.b_up)):
+        for tensor in filter(None, (self.a, self.b, self.b_up, *self.blocks)):
             tensor.prefetch_descriptor()
 
 
@@ -83,7 +86,7 @@ class FusedGemm(GemmKernel):
         columns, step = self.config.tile[1], self.halves * (SCALE_BLOCK if self.quantizes else 16)
         if columns % step:
             raise ValueError(f"This product cannot use a tile {columns} wide. Use a multiple of {step} columns.")
-        if self.spec.gather and (self.config.cluster[1] > 1 or self.tile_k * ELEMENT_BYTES[self.spec.a.dtype] % _LINE):
+        if self.spec.gather and (self.config.cluster[1] > 1 or self.tile_k * TYPE_BYTES[self.spec.a.dtype] % _LINE):
             raise ValueError(
                 "Each CTA gathers its own rows, 128 bytes at a time. Use a cluster of (n, 1), and no tile_k."
             )
@@ -132,16 +135,17 @@ class FusedGemm(GemmKernel):
 
     @property
     def box_rows(self) -> int:
-        """Rows of A in one load. Those that would lie wholly past the last row are skipped."""
+        """Rows of A in one load. Those wholly past the last row are skipped, but a pair's CTAs must load alike."""
         rows = self.config.tile[0]
-        if self.spec.a.major == 0 or self.ragged == "k":
+        if self.spec.a.major == 0 or self.ragged == "k" or self.cluster.paired:
             return rows
         return max(_SHORT_BOX, 8 * self.cluster.shape[1]) if rows == WGMMA_ROWS else WGMMA_ROWS if self.ragged else rows
 
     @cached_property
     def loads(self) -> tuple[Load, ...]:
         """A K-major tile that is loaded in runs of rows is also loaded slab by slab."""
-        sides = (self.spec.a, self.spec.b), self.config.tile, (self.box_rows, self.out_columns), self.windows, (1, 0)
+        tile = self.config.tile[0], self.config.tile[1] // self.cluster.group
+        sides = (self.spec.a, self.spec.b), tile, (self.box_rows, min(tile[1], self.out_columns)), self.windows, (1, 0)
         loads = []
         for x, rows, box, has_window, axis in zip(*sides, strict=False):
             matrix = SharedTile(x.dtype, (rows, self.tile_k), x.major)
@@ -217,14 +221,16 @@ class FusedGemm(GemmKernel):
         gather = GatherArguments(index, at.a, params.pitch, params.source_rows, params.row_bytes)
         a, up = None if self.spec.gather else bind(0, at.a), bind(1, at.b_up) if fusion.gated else None
         written = self._matrix(at.out, gemm.out_strides)
-        return FusedTensors(a, bind(1, at.b), bind(2, at.out), up, fused, gather, at.offsets, counter, written)
+        sources = (at.blocks_a, at.blocks_b, at.blocks_b_up)[: 1 + self.halves]
+        blocks = self._bind_blocks(sources, (*gemm.blocks, *gemm.blocks[1:])[: len(sources)])
+        return FusedTensors(a, bind(1, at.b), bind(2, at.out), up, fused, gather, at.offsets, counter, written, blocks)
 
     def allocate_scheduler(self, memory: SharedMemory, epilogue_warps: int, other_warps: int = 0) -> Groups | None:
         if self.ragged is None:
             return None
         tile, has_scales = (self.config.tile[0], self.out_columns, self.tile_k), self.scales is not None
         followers = epilogue_warps + other_warps + has_scales + self.gather_warps
-        return Groups.allocate(memory, self.ragged, tile, self.cluster, has_scales, followers)
+        return Groups.allocate(memory, self.ragged, tile, self.cluster, has_scales, followers, bool(self.tmem_scales))
 
     def scheduler(self, params: Any, shared: Any) -> Any:
         return shared.follow(params.schedule) if self.ragged else super().scheduler(params, shared)
@@ -262,15 +268,19 @@ class FusedGemm(GemmKernel):
                     self._prefetch_b(tensors, place, work, params)
                     pdl_wait()
             boxes = self._boxes(place, params)
+            pieces = boxes * slabs[0], max(1, self.halves // self.cluster.group) * slabs[1]
             for k, batch in tiles.steps(work, place, self.tile_k):
-                with producer.fill((boxes * slabs[0], self.halves * slabs[1])) as stage:
-                    for tensor, row, along in self._pieces_of_b(tensors):
-                        stage.load(1, tensor, (place.column, k + along, *batch), params.policies[1], (row, along))
+                with producer.fill((*pieces, *[1] * len(self.stage_loads[2:]))) as stage:
+                    for tensor, column, row, along in self._pieces_of_b(tensors, place):
+                        stage.load(1, tensor, (column, k + along, *batch), params.policies[1], (row, along))
                     for box, row in enumerate(range(0, self.config.tile[0] * (not self.spec.gather), self.box_rows)):
                         with when(box < boxes):
                             for along in range(0, self.tile_k, self.tile_k // slabs[0]):
                                 origin = place.row + row, k + along, *batch
                                 stage.load(0, tensors.a, origin, params.policies[0], (row, along))
+                    if self.tmem_scales:
+                        atom, own = (work.atom, (0, batch[1])) if self.ragged else (place.row // ATOM_ROWS, batch)
+                        self.tmem_scales.load(stage, tensors.blocks, atom, place.column, k, own)
         if self.ragged == "m":
             tiles.clear(list(self._outputs(tensors, params)))
         producer.finish()
@@ -282,18 +292,24 @@ class FusedGemm(GemmKernel):
             return int(not self.spec.gather)
         return minimum(maximum(params.rows - place.row + box - 1, 0) // box, most)
 
-    def _pieces_of_b(self, tensors: FusedTensors) -> Iterator[tuple[Any, int, int]]:
-        """The tensor of each, and the row and column of the stage's tile at which it begins."""
+    def _pieces_of_b(self, tensors: FusedTensors, place: TileOrigin) -> Iterator[tuple[Any, Value, int, int]]:
+        """The tensor of each and its first row, and the row and column of the stage's tile at which it begins.
+
+        In a pair, each CTA has half of the tile's columns, which in a gated product are the gate's or the up's.
+        """
+        (rows, depth), is_paired = self.loads[1].plan.tile, self.cluster.paired
+        column = place.column + self.cluster.half() * rows if is_paired and self.halves == 1 else place.column
         for half, tensor in enumerate((tensors.b, tensors.b_up)[: self.halves]):
-            for along in range(0, self.tile_k, self.loads[1].plan.tile[1]):
-                yield tensor, half * self.out_columns, along
+            with when(self.cluster.half() == half) if is_paired and self.halves == 2 else contextlib.nullcontext():
+                for along in range(0, self.tile_k, depth):
+                    yield tensor, column, 0 if is_paired else half * self.out_columns, along
 
     def _prefetch_b(self, tensors: FusedTensors, place: TileOrigin, work: Work, params: GemmParams) -> None:
         steps, sharers = params.prefetch[1]
         turn = place.row // (self.config.tile[0] * self.cluster.shape[0]) & sharers - 1
         for index in loop(turn, minimum(work.steps, steps), sharers):
-            for tensor, _, along in self._pieces_of_b(tensors):
-                tensor.prefetch((place.column, index * self.tile_k + along, *place.batch), self.cluster.part(0))
+            for tensor, column, _, along in self._pieces_of_b(tensors, place):
+                tensor.prefetch((column, index * self.tile_k + along, *place.batch), self.cluster.part(0))
 
     def _outputs(self, tensors: FusedTensors, params: GemmParams) -> Iterator[tuple[Matrix, Value, int, int]]:
         """Each that the kernel writes, as `GroupScheduler.clear` takes them."""

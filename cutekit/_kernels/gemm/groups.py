@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 from cutlass import Boolean, Int32, Int64, cute
 
 from cutekit._kernels.gemm.windows import FAR
+from cutekit._kernels.quantize.formats import ATOM_ROWS
 from cutekit.device.epilogue import Batch, Matrix
 from cutekit.device.mma import WGMMA_ROWS
 from cutekit.device.pipeline import Pipeline
@@ -73,15 +74,19 @@ class _Message(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class GroupWork(Work):
-    """Its `tile` is already a `TileOrigin`."""
+    """Its `tile` is already a `TileOrigin`. Only the load warp knows `atom`, the row of A's blocked scales."""
 
     start: Value = 0
     end: Value = 0
+    atom: Value = None
 
 
 @dataclass(frozen=True, eq=False)
 class Groups:
-    """What is known of the scheduler before tracing. With `whole_blocks`, K steps end where block scales do."""
+    """What is known of the scheduler before tracing. With `whole_blocks`, K steps end where block scales do.
+
+    With `has_atoms`, A's scales are blocked, and each group begins a new row of atoms.
+    """
 
     ragged: Ragged
     tile: tuple[int, int, int]
@@ -89,6 +94,7 @@ class Groups:
     whole_blocks: bool
     ring: Pipeline
     mailbox: int  # the offset of two barriers and a word, through which a cluster's first CTA passes on its claims
+    has_atoms: bool
 
     @classmethod
     def allocate(
@@ -99,10 +105,11 @@ class Groups:
         cluster: Cluster,
         whole_blocks: bool,
         followers: int,
+        has_atoms: bool = False,
     ) -> "Groups":
         """`followers` counts the warps that iterate over `follow()`."""
         ring = Pipeline.for_writers(memory, _RING_STAGES, (), 1, followers, _MESSAGE_WORDS)
-        return cls(ragged, tile, cluster, whole_blocks, ring, memory.allocate(32))
+        return cls(ragged, tile, cluster, whole_blocks, ring, memory.allocate(32), has_atoms)
 
     def initialize(self) -> None:
         """One warp calls this; then every thread calls `cluster.sync()`."""
@@ -119,7 +126,9 @@ class Groups:
     def lead(self, schedule: GroupSchedule, offsets: Value, counter: Value) -> "GroupScheduler":
         """The load warp's. `counter` is the address of a zero, or 0 to deal the tiles out in turn."""
         pdl_wait()
-        return GroupScheduler(self, schedule, _Scan.start(self, schedule, offsets), counter, Registers(2, Int32, 0))
+        rows = self.tile[0] * self.cluster.shape[0] if self.ragged == "m" else None
+        scan = Scan.start(rows, schedule, offsets, self.has_atoms)
+        return GroupScheduler(self, schedule, scan, counter, Registers(2, Int32, 0))
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,19 +154,19 @@ class GroupFollower:
         """Where a tile is. Its batch is (the end of its rows, its group), as `windows` describes."""
         return tile
 
-    def _work(self, m: _Message, is_first: Value) -> GroupWork:
+    def _work(self, m: _Message, is_first: Value, atom: Value = None) -> GroupWork:
         first_step: Value = 0
         if self.groups.ragged == "k" and self.groups.whole_blocks:
             first_step = minimum(m.start // self.groups.tile[2], self.schedule.k_tiles - 1)
         place = TileOrigin(m.row, m.column, (m.end, m.group))
-        return GroupWork(0, place, m.steps, first_step, 1, Boolean(False), is_first, True, m.start, m.end)
+        return GroupWork(0, place, m.steps, first_step, 1, Boolean(False), is_first, True, m.start, m.end, atom)
 
 
 @dataclass(frozen=True, eq=False)
 class GroupScheduler(GroupFollower):
     """Finds the work, and publishes it."""
 
-    scan: "_Scan"
+    scan: "Scan"
     counter: Value
     _claim: Registers  # the counter's last value, in lane 0 of the first CTA; and the mailbox's phase
 
@@ -165,12 +174,12 @@ class GroupScheduler(GroupFollower):
         index, clusters = (x[0] // self.groups.cluster.size for x in (cute.arch.block_idx(), cute.arch.grid_dim()))
         producer, item = self.groups.ring.producer(), Registers(1, Int32, fill=index)
         with while_loop(lambda: item[0] >= 0):
-            message = self._find(item[0])
+            message, atom = self._find(item[0])
             with producer.write() as stage:
                 for at, words in ((0, message[:4]), (4, (*message[4:], Int32(0), Int32(0)))):
                     store_words("shared", stage.side_address(at), words, lane_index() == 0)
             with when(message.steps > 0):
-                yield self._work(message, False)
+                yield self._work(message, False, atom)
                 with when(self.counter != 0):
                     item[0] = self._share_claim()
             item[0] = select(message.steps > 0, item[0] + clusters, -1)
@@ -214,7 +223,7 @@ class GroupScheduler(GroupFollower):
         self._claim[1] = phase ^ 1
         return claim
 
-    def _find(self, item: Value) -> _Message:
+    def _find(self, item: Value) -> tuple[_Message, Value]:
         s, (rows, columns, depth), cluster = self.schedule, self.groups.tile, self.groups.cluster
         exists, group, start, end, index = self.scan.locate(item)
         panel, index = divide(index, s.panel * s.tiles_n)
@@ -224,14 +233,18 @@ class GroupScheduler(GroupFollower):
             span = end - (start & -depth if self.groups.whole_blocks else start)
             steps = maximum((span + depth - 1) // depth, 1)  # An empty group multiplies zeros.
             row = (m * cluster.shape[0] + cluster.position(0)) * rows
-            return _Message(row, column, end, group, select(exists, steps, 0), start)
+            return _Message(row, column, end, group, select(exists, steps, 0), start), None
+        atom = None
+        if self.groups.has_atoms:
+            atom = self.scan.first_atom(group, start, end) + m * cluster.shape[0] + cluster.position(0)
         start, share = start + m * rows * cluster.shape[0], rows
-        if cluster.shape[0] > 1:  # The cluster's CTAs share a short last tile evenly.
-            step = WGMMA_ROWS * cluster.shape[0]
-            share = minimum((end - start + step - 1) // step * WGMMA_ROWS, rows)
+        if cluster.shape[0] > 1:
+            if not self.groups.has_atoms:  # The cluster's CTAs share a short last tile evenly.
+                step = WGMMA_ROWS * cluster.shape[0]
+                share = minimum((end - start + step - 1) // step * WGMMA_ROWS, rows)
             start = minimum(start + cluster.position(0) * share, end)
         end = minimum(start + share, end)
-        return _Message(FAR - (end - start), column, end, group, select(exists, s.k_tiles, 0), start)
+        return _Message(FAR - (end - start), column, end, group, select(exists, s.k_tiles, 0), start), atom
 
     def clear(self, outputs: list[tuple[Matrix, Value, int, int]]) -> None:
         """Zeroes the rows outside all groups, of each (matrix, columns, elements in a store, bytes in an element)."""
@@ -251,23 +264,24 @@ class GroupScheduler(GroupFollower):
 
 
 @dataclass(frozen=True, eq=False)
-class _Scan:
+class Scan:
     """Walks the groups 32 at a time, with one in each lane. It only moves forward, as a CTA's items do.
 
     An offset is clamped between the largest before it and the limit, so groups never overlap or leave the tensor.
     """
 
-    groups: Groups
+    rows: int | None  # of a tile, or None if the groups lie along K
     schedule: GroupSchedule
     offsets: Value
     _first: Registers  # the group in lane 0
     _own: Registers  # this lane's group's start and end, and the count of all items up to its last
     _ahead: Registers
+    _atoms: Registers | None  # the rows of atoms in all groups up to this lane's, each padded to whole ones
 
     @classmethod
-    def start(cls, groups: Groups, schedule: GroupSchedule, offsets: Value) -> "_Scan":
-        ahead = Registers(_CHUNKS_AHEAD, Int32, fill=0)
-        scan = cls(groups, schedule, offsets, Registers(1, Int32, fill=-WARP), Registers(3, Int32, fill=0), ahead)
+    def start(cls, rows: int | None, schedule: GroupSchedule, offsets: Value, has_atoms: bool = False) -> "Scan":
+        ahead, atoms = Registers(_CHUNKS_AHEAD, Int32, fill=0), Registers(1, Int32, fill=0) if has_atoms else None
+        scan = cls(rows, schedule, offsets, Registers(1, Int32, fill=-WARP), Registers(3, Int32, fill=0), ahead, atoms)
         ahead.assign([scan.load(lane_index() + WARP * chunk) for chunk in range(_CHUNKS_AHEAD)])
         return scan
 
@@ -279,8 +293,13 @@ class _Scan:
         return minimum(maximum(offset, 0), self.schedule.limit)
 
     def tiles_m(self, start: Value, end: Value) -> Value:
-        rows = self.groups.tile[0] * self.groups.cluster.shape[0]
-        return self.schedule.tiles_m if self.groups.ragged == "k" else (end - start + rows - 1) // rows
+        return self.schedule.tiles_m if self.rows is None else (end - start + self.rows - 1) // self.rows
+
+    def first_atom(self, group: Value, start: Value, end: Value) -> Value:
+        """The row of atoms at which the group that `locate` has just found begins. Each buffer has its own atoms."""
+        assert self._atoms is not None
+        behind = _from_lane(self._atoms[0], minimum(group - self._first[0], WARP - 1))
+        return select(self.schedule.has_counts == 1, 0, behind - _count_atoms(start, end))
 
     def last_end(self) -> Value:
         """Where the last group ends, once `locate` has found nothing."""
@@ -306,10 +325,20 @@ class _Scan:
             rising = maximum(rising, _from_below(rising, 1 << bit))
         start = select(s.has_counts == 1, 0, select(lane == 0, last_end, _from_below(rising, 1)))
         end = select(s.has_counts == 1, end, rising)
-        items = select(group < s.groups, self.tiles_m(start, end) * s.tiles_n, 0)
-        for bit in range(5):
-            items += select(lane >= 1 << bit, _from_below(items, 1 << bit), 0)
+        items = _running_sum(select(group < s.groups, self.tiles_m(start, end) * s.tiles_n, 0), lane)
         self._own.assign([start, end, items + _from_lane(self._own[2], WARP - 1)])
+        if self._atoms is not None:
+            self._atoms[0] = _running_sum(_count_atoms(start, end), lane) + _from_lane(self._atoms[0], WARP - 1)
+
+
+def _count_atoms(start: Value, end: Value) -> Value:
+    return (end - start + ATOM_ROWS - 1) // ATOM_ROWS
+
+
+def _running_sum(value: Value, lane: Value) -> Value:
+    for bit in range(5):
+        value += select(lane >= 1 << bit, _from_below(value, 1 << bit), 0)
+    return value
 
 
 def _from_lane(value: Value, lane: Value) -> Value:

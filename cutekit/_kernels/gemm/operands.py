@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 from cutekit.device.epilogue import Terms
 
 _TWINS = {"a": "b", "b": "a", "scale_a": "scale_b", "scale_b": "scale_a"}
+_TWINS |= {"blocks_a": "blocks_b", "blocks_b": "blocks_a"}
+BLOCKS = ("blocks_a", "blocks_b", "blocks_b_up")  # the scales of MX and NVFP4, which the tensor cores apply
 
 
 class Operands(NamedTuple):
@@ -17,6 +19,8 @@ class Operands(NamedTuple):
     scale_b: Any = None
     c: Any = None
     bias: Any = None
+    blocks_a: Any = None
+    blocks_b: Any = None
 
     @property
     def terms(self) -> Terms[Any]:
@@ -29,6 +33,11 @@ class Operands(NamedTuple):
 
 
 NAMES = Operands(*Operands._fields)
+
+
+def without_blocks(values: Operands) -> tuple[Any, ...]:
+    """The values that a kernel takes if it never has `BLOCKS`."""
+    return tuple(value for name, value in zip(NAMES, values, strict=True) if name not in BLOCKS)
 
 
 class FusedOperands(NamedTuple):
@@ -55,6 +64,9 @@ class FusedOperands(NamedTuple):
     out_scale: Any = None
     pre: Any = None
     pre_up: Any = None
+    blocks_b_up: Any = None
+    blocks_a: Any = None
+    blocks_b: Any = None
 
     @property
     def terms(self) -> Terms[Any]:

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from cutekit._kernels.gemm.base import GemmConfig
-from cutekit._kernels.gemm.operands import NAMES, Operands
+from cutekit._kernels.gemm.operands import BLOCKS, NAMES, Operands
 from cutekit.ops._call_path import needs_dispatcher
 from cutekit.ops._tensors import as_number, check_dense
 from cutekit.ops.gemm import _operator, fused
+from cutekit.ops.gemm._block_scaled import separate_scales
 from cutekit.ops.gemm._checks import SCALES
 from cutekit.ops.gemm._choice import GEMM
 
@@ -49,12 +50,17 @@ def gemm(
             "swiglu", "geglu" or "geglu_tanh", `b`'s columns are [gate | up] and the result is half as wide; `b`, `c`,
             `bias` and `scale_b` may then each be a pair of tensors, `(gate, up)`.
         scale_a, scale_b: factors of `a` and `b`: scalars; (M, 1) and (1, N); or, for FP8, (M, ⌈K/128⌉) with
-            (⌈K/128⌉, ⌈N/128⌉) or (⌈K/128⌉, N).
+            (⌈K/128⌉, ⌈N/128⌉) or (⌈K/128⌉, N). On Blackwell, also MX's (M, K/32) and (K/32, N) in float8_e8m0fnu, or
+            NVFP4's (M, K/16) and (K/16, N) in float8_e4m3fn; either may be flat, from `cutekit.to_blocked`, and may
+            come in a pair with a second-level scale. FP4 operands are (M, K/2) and (K/2, N) in float4_e2m1fn_x2.
         fast_accum: leaves FP8 sums in the tensor cores, which lose accuracy as K grows.
         config: None for the cost model's choice, "autotune", or a `cutekit.gemm_sm90.Config` or its sm100 twin.
         quantize: "1x128" returns `(q, scale)` in FP8 instead, as `cutekit.quantize` would. `out` is then such a pair.
     """
-    given = a, b, out, scale_a, scale_b, c, bias  # the `Operands`, as a plain tuple, which is quicker to make
+    blocks_a = blocks_b = None
+    if scale_b is not None:
+        scale_a, scale_b, blocks_a, blocks_b = separate_scales(a, b, scale_a, scale_b)
+    given = a, b, out, scale_a, scale_b, c, bias, blocks_a, blocks_b  # the `Operands`; a plain tuple is quicker to make
     if type(alpha) is type(beta) is float and (beta or c is None) and quantize is None:
         power, factor = (0, alpha) if alpha == 1.0 else _operator.split_alpha(alpha, getattr(a, "dtype", None))
         if done := GEMM.repeat(given, (factor, beta), (out_dtype, activation, fast_accum, config, power)):
@@ -90,7 +96,7 @@ def as_matrices(tensors: Operands) -> tuple[Operands, tuple[int, ...]]:
     named = dict(zip(NAMES, tensors, strict=True))
     for dim in added:
         for name, x in list(named.items()):
-            if name not in ("a", "b", *SCALES) and x is not None and x.dim() >= -dim - 1:
+            if name not in ("a", "b", *SCALES, *BLOCKS) and x is not None and x.dim() >= -dim - 1:
                 named[name] = x.unsqueeze(dim)
     named["a"], named["b"] = a[None] if a.dim() == 1 else a, b[:, None] if b.dim() == 1 else b
     return Operands(**named), added

@@ -1,6 +1,5 @@
 """What `gemm` accepts. These checks read only shapes and types, so they also serve `torch.compile`."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +9,8 @@ from cutekit._kernels.gemm.fusion import GATES
 from cutekit._kernels.gemm.operands import Operands
 from cutekit._kernels.gemm.scales import SCALE_BLOCK
 from cutekit.device.epilogue import ACTIVATIONS, Terms
-from cutekit.ops._tensors import FP8_TYPES, HALF_TYPES, common_device
+from cutekit.ops._tensors import FP8_TYPES, HALF_TYPES, NARROW_TYPES, broadcasts, common_device
+from cutekit.ops.gemm._block_scaled import check_shape, check_types, count_blocks
 
 _OUTPUT_TYPES = (*HALF_TYPES, torch.float32)
 _UNMIXED_TYPES = (*_OUTPUT_TYPES, torch.float64)
@@ -36,12 +36,14 @@ class Result(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     scale_rows: tuple[int, int] | None  # of A and of B that share a block scale
+    block_scale: str | None = None  # the type of the scales of MX or NVFP4
 
 
 def check(inputs: Operands, out_dtype: torch.dtype | None, activation: Any, scales_any_type: bool = False) -> Result:
     """Raises unless the arguments make a product. Block scales are for FP8, unless `scales_any_type`."""
     a, b, out = inputs.a, inputs.b, inputs.out
     common_device(inputs._asdict())
+    block_scale = check_types(a, b, inputs.blocks_a, inputs.blocks_b)
     shape, dtype = _product_shape(a, b), _output_type(a, b, out, out_dtype)
     if out is not None and tuple(out.shape) != shape:
         raise ValueError(
@@ -51,7 +53,7 @@ def check(inputs: Operands, out_dtype: torch.dtype | None, activation: Any, scal
     for name, term in ((name, getattr(inputs, name)) for name in Terms._fields if name not in SCALES):
         if term is not None and term.dtype not in term_types:
             raise TypeError(f"{name} is {term.dtype}. Convert it to one of {_names(term_types)}.")
-        if term is not None and not _broadcasts(term.shape, shape):
+        if term is not None and not broadcasts(term.shape, shape):
             raise ValueError(
                 f"{name} has shape {tuple(term.shape)}, which does not broadcast to the product's {shape}. "
                 f"Pass one of shape {shape[-1:]} or {shape}."
@@ -60,7 +62,13 @@ def check(inputs: Operands, out_dtype: torch.dtype | None, activation: Any, scal
     scale_rows = _check_scales(inputs, shape)
     if scale_rows and a.dtype not in FP8_TYPES and not (scales_any_type and a.dtype in HALF_TYPES):
         raise TypeError(f"Block scales are for FP8 operands, and these are {a.dtype}. Quantise them first.")
-    return Result(shape, dtype, scale_rows)
+    if block_scale:
+        if scale_rows:
+            raise ValueError("A second-level scale is a scalar, or has one number in each row or column. Pass such.")
+        blocks = count_blocks(a, inputs.blocks_a)
+        check_shape("scale_a", inputs.blocks_a, (shape[-2], blocks), shape[:-2])
+        check_shape("scale_b", inputs.blocks_b, (blocks, shape[-1]), shape[:-2])
+    return Result(shape, dtype, scale_rows, block_scale)
 
 
 def _check_activation(activation: Any) -> None:
@@ -91,7 +99,7 @@ def _product_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
 
 
 def _output_type(a: Tensor, b: Tensor, out: Tensor | None, out_dtype: torch.dtype | None) -> torch.dtype:
-    is_fp8 = a.dtype in FP8_TYPES and b.dtype in FP8_TYPES
+    is_fp8 = a.dtype in NARROW_TYPES and b.dtype in NARROW_TYPES
     if not is_fp8 and (a.dtype != b.dtype or a.dtype not in _UNMIXED_TYPES):
         raise TypeError(
             f"a is {a.dtype} and b is {b.dtype}. Convert both to one of {_names(_UNMIXED_TYPES)}, "
@@ -115,10 +123,11 @@ def _check_scales(inputs: Operands, shape: tuple[int, ...]) -> tuple[int, int] |
     for name, scale in zip(SCALES, scales, strict=True):
         if scale is not None and scale.dtype not in _SCALE_TYPES:
             hint = " If it holds UE8M0 exponents, pass its .view(torch.float8_e8m0fnu)." * (scale.dtype == torch.uint8)
+            hint += " Only FP4 operands take NVFP4's scales." * (scale.dtype == torch.float8_e4m3fn)
             raise TypeError(f"{name} is {scale.dtype}. Convert it to one of {_names(_SCALE_TYPES)}.{hint}")
 
     def has(scale: Tensor | None, *matrix: int) -> bool:
-        return scale is not None and tuple(scale.shape[-2:]) == matrix and _broadcasts(scale.shape[:-2], batch)
+        return scale is not None and tuple(scale.shape[-2:]) == matrix and broadcasts(scale.shape[:-2], batch)
 
     def is_scalar(scale: Tensor | None) -> bool:
         return scale is None or tuple(scale.shape) in ((), (1,)) or has(scale, 1, 1)
@@ -129,14 +138,13 @@ def _check_scales(inputs: Operands, shape: tuple[int, ...]) -> tuple[int, int] |
         if has(scales[0], m, k_blocks) and has(scales[1], k_blocks, columns):
             return 1, sharing
     given = " and ".join("a scalar" if scale is None else str(tuple(scale.shape)) for scale in scales)
+    k, is_mx = inputs.a.shape[-1], any(x is not None and x.dtype == torch.float8_e8m0fnu for x in scales)
+    mx = f" MXFP8 takes {(m, k // 32)} and {(k // 32, n)}, or flat blocked scales, and a K in steps of 32." * is_mx
     raise ValueError(
         f"scale_a and scale_b are {given}. For this product pass scalars; {(m, 1)} and {(1, n)} for rows and columns; "
         f"or {(m, k_blocks)} and {(k_blocks, n_blocks)} for blocks, with {(k_blocks, n)} for a scale in each column."
+        + mx
     )
-
-
-def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
-    return len(shape) <= len(to) and all(x == y or x == 1 for x, y in zip(shape[::-1], to[::-1], strict=False))
 
 
 def _names(things: Any) -> str:

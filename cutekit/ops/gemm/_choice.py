@@ -14,10 +14,11 @@ from cutekit.device.mma import torch_allows_tf32
 from cutekit.ops._call_path import Call, Launch, NewTensor, Operator
 from cutekit.ops._tensors import check_writable
 from cutekit.ops.gemm import _parts, _warps, heuristics
+from cutekit.ops.gemm._block_scaled import check_target
 from cutekit.ops.gemm._checks import Options, check
 from cutekit.ops.gemm._launch import tma_launch
 from cutekit.ops.gemm._problem import Problem
-from cutekit.ops.gemm._repack import narrow_scales, needs_repacking, repacked
+from cutekit.ops.gemm._repack import narrow_scales, needs_repacking, repacked, unready_blocks
 from cutekit.ops.gemm._resize import resizer
 from cutekit.runtime import Target
 from cutekit.runtime._tune import fastest
@@ -54,6 +55,7 @@ def describe(tensors: Operands, options: Options) -> tuple[Problem, NewTensor]:
 def select(tensors: Operands, options: Options, target: Target) -> Selection:
     """Nothing is compiled or launched, unless the config is "autotune"."""
     (problem, out), config, ranked = describe(tensors, options), options.config, []
+    check_target(problem.block_scale, target)
     kind = heuristics.config_type(target)
     if not (config is None or config == AUTOTUNE or isinstance(config, kind | gemm_warps.Config)):
         raise TypeError(
@@ -67,7 +69,7 @@ def select(tensors: Operands, options: Options, target: Target) -> Selection:
         return Selection(problem, out, in_parts=options._replace(out_dtype=out.dtype, in_parts=True))
     if _warps.takes(problem, config):
         return Selection(problem, out, (), *_warps.select(problem, config, target.sm_count, torch_allows_tf32()))
-    if repack := needs_repacking(problem):
+    if repack := needs_repacking(problem) or unready_blocks(tensors, problem.n):
         return Selection(problem, out, repack)
     if config == AUTOTUNE:
         config = _autotune(problem, tensors, out, target)
@@ -99,7 +101,11 @@ def _prepare(tensors: Operands, options: tuple[Any, ...], target: Target) -> Cal
     is_current = (lambda: torch_allows_tf32() == tf32) if tensors.a.dtype == torch.float32 else None
     if chosen.in_parts:
         return Call(substitute=_parts.in_parts, is_current=is_current, options=chosen.in_parts)
-    can_resize = chosen.ranked and not is_current and not isinstance(chosen.problem, _parts.PartsProblem)
+    can_resize = (
+        chosen.ranked
+        and not (is_current or chosen.problem.block_scale)
+        and not isinstance(chosen.problem, _parts.PartsProblem)
+    )
     resize = resizer(chosen.problem, tensors, chosen.out.dtype, target) if can_resize else None
     return Call([chosen.launch] if chosen.launch else [], {"out": chosen.out}, is_current=is_current, resize=resize)
 

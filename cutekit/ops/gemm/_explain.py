@@ -8,10 +8,11 @@ from torch import Tensor
 
 from cutekit import gemm_warps, tma
 from cutekit._kernels.gemm.base import GemmConfig
-from cutekit._kernels.gemm.operands import NAMES, Operands
+from cutekit._kernels.gemm.operands import BLOCKS, NAMES, Operands
 from cutekit.ops.gemm import fused
 from cutekit.ops.gemm._api import as_matrices, gemm, normalize
-from cutekit.ops.gemm._checks import Options
+from cutekit.ops.gemm._block_scaled import separate_scales
+from cutekit.ops.gemm._checks import SCALES, Options
 from cutekit.ops.gemm._choice import AUTOTUNE, select
 from cutekit.ops.gemm._operator import split_alpha
 from cutekit.ops.gemm._parts import in_parts
@@ -48,6 +49,8 @@ def explain_gemm(a: Tensor, b: Tensor, **keywords: Any) -> GemmChoice:
     given = bound.arguments
     if fused.is_fused(b, given["activation"], given["quantize"]):
         return _explain_fused(given)
+    scales = separate_scales(a, b, given["scale_a"], given["scale_b"])
+    given.update(zip((*SCALES, *BLOCKS), scales, strict=False))
     tensors, alpha, _ = normalize(Operands._make(given[name] for name in NAMES), given["alpha"], given["beta"])
     tensors, target = as_matrices(tensors)[0], target_for(a.device)
     power = split_alpha(alpha, a.dtype)[0]
@@ -68,7 +71,8 @@ def explain_gemm(a: Tensor, b: Tensor, **keywords: Any) -> GemmChoice:
     if isinstance(chosen.config, gemm_warps.Config):
         return GemmChoice(chosen.config, {}, (), 0, (*reasons, *_about_warps(chosen.launch)))
     reasons += [f"TMA cannot load {name} as it lies, so it is repacked first" for name in repack if name in "ab"]
-    reasons += [f"{name} is converted to float32 first" for name in repack if name not in "ab"]
+    reasons += [f"{name} is converted to float32 first" for name in repack if name in SCALES]
+    reasons += [f"scale_{name[-1]} is copied into the blocked layout first" for name in repack if name in BLOCKS]
     if is_split:
         repack += ("a", "b")
         reasons += ["a and b are first split into three bfloat16 parts each, and six products of those are added up"]

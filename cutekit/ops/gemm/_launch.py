@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from cutekit._kernels.gemm.base import GemmConfig, GemmKernel, GemmParams, Prefetch
 from cutekit._kernels.gemm.operands import NAMES
+from cutekit._kernels.gemm.tmem_scales import ATOM_ELEMENTS
+from cutekit._kernels.quantize.formats import ATOM_ROWS
 from cutekit.device.epilogue import Strides
 from cutekit.device.scheduler import NO_LAST_START, Schedule
 from cutekit.device.sync import MAX_CLUSTER
@@ -42,6 +44,19 @@ def kernel_strides(problem: Problem) -> Any:
     return problem.views._make(Strides(*byte_strides(view, 2)[:4]) for view in problem.views)
 
 
+def block_extents(problem: Problem, kernel: GemmKernel, batches: tuple[int, int], atoms: int = 0) -> tuple[Any, ...]:
+    """The descriptors of any blocked scales. `atoms` counts A's rows of them, if that does not follow from M."""
+    if (scales := kernel.tmem_scales) is None:
+        return ()
+    across, found = -(-problem.k // scales.atom_depth), []
+    downs = atoms or -(-problem.m // ATOM_ROWS), -(-problem.n // ATOM_ROWS)
+    for view, down in zip((problem.views.blocks_a, problem.views.blocks_b), downs, strict=True):
+        steps = (stride // 2 * (extent > 1) for stride, extent in zip(view.strides[2:4], batches, strict=True))
+        strides = 1, ATOM_ELEMENTS, ATOM_ELEMENTS * across, *steps
+        found.append(scales.plan.check((ATOM_ELEMENTS, across, down, *batches), strides, view.misalignment))
+    return tuple(map(MapExtents.of, found))
+
+
 class Launcher:
     """A kernel's params for a problem, which is checked against its plans once, and for one with another M or N."""
 
@@ -57,6 +72,7 @@ class Launcher:
         self._strides = strides.out, tuple(strides.terms)
         plans = zip(("a", "b", "out"), (*(load.plan for load in kernel.loads[:2]), kernel.out_plan), strict=True)
         self._maps = [_Map.checked(problem, name, plan) for name, plan in plans if plan]
+        self._blocks = block_extents(problem, kernel, self._batches)
 
     def params(self, config: GemmConfig, m: int, n: int) -> tuple[GemmParams, int]:
         """The kernel's params, and the bytes of workspace that it needs."""
@@ -94,6 +110,7 @@ class Launcher:
             cluster_splits=splits if in_cluster else 1,
             prefetch=(_prefetch(self._tile_bytes[0], tiles[1]), _prefetch(self._tile_bytes[1], tiles[0])),
             policies=(_policy(*tiles), _policy(*tiles[::-1])),
+            blocks=self._blocks,
         )
         return params, 0 if in_cluster else (schedule.items - schedule.whole) * size * self._partial_bytes
 

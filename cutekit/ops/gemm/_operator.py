@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutekit._kernels.gemm.operands import NAMES, Operands
+from cutekit._kernels.gemm.operands import BLOCKS, NAMES, Operands
 from cutekit.device.epilogue import FLOAT32_RANGE
 from cutekit.ops._dispatcher import Args, Rules, TorchOperator
-from cutekit.ops._tensors import FP8_TYPES, NO_FP8_GRADIENT
+from cutekit.ops._tensors import FP4_TYPE, NARROW_TYPES, NO_FP8_GRADIENT
 from cutekit.ops.gemm import _derivatives
+from cutekit.ops.gemm._block_scaled import is_flat
 from cutekit.ops.gemm._checks import check
 from cutekit.ops.gemm._choice import GEMM
 
@@ -72,9 +73,9 @@ def _check_gradients(tensors: Operands, activation: Any) -> None:
     FP8 operands are let through: they require a gradient whenever they were quantised from a parameter, in programs
     that never ask for one too. So does an `out` that such a product was written to before.
     """
-    out, is_fp8 = tensors.out, tensors.a.dtype in FP8_TYPES
+    out, is_fp8 = tensors.out, tensors.a.dtype in NARROW_TYPES
     inputs = [x for name, x in zip(NAMES, tensors, strict=True) if name != "out" and x is not None]
-    needs_gradient = any(x.requires_grad and x.dtype not in FP8_TYPES for x in inputs)
+    needs_gradient = any(x.requires_grad and x.dtype not in NARROW_TYPES for x in inputs)
     if out is not None and (needs_gradient or out.requires_grad and out.is_leaf):
         raise ValueError("gemm cannot record gradients when it is given out. Drop out, or use torch.no_grad().")
     if needs_gradient and not is_fp8 and (why_not := _why_no_gradient(tensors, activation)):
@@ -82,7 +83,7 @@ def _check_gradients(tensors: Operands, activation: Any) -> None:
 
 
 def _why_no_gradient(tensors: Operands, activation: Any) -> str | None:
-    if tensors.a.dtype in FP8_TYPES:
+    if tensors.a.dtype in NARROW_TYPES:
         return NO_FP8_GRADIENT
     for name, x in zip(NAMES, tensors, strict=True):
         if x is not None and name not in (*_derivatives.COVERED, "out"):
@@ -108,7 +109,12 @@ class _Gemm(Rules):
         return args.a.new_empty(result.shape, dtype=result.dtype)
 
     def flops(self, args: Args) -> int:
-        return 2 * math.prod(check(_operands(args), args.out_dtype, None).shape) * args.a.shape[-1]
+        return (
+            2
+            * math.prod(check(_operands(args), args.out_dtype, None).shape)
+            * args.a.shape[-1]
+            * (1 + (args.a.dtype == FP4_TYPE))
+        )
 
     def why_no_gradient(self, args: Args) -> str | None:
         return _why_no_gradient(_operands(args), NAMED.get(args.activation))
@@ -127,7 +133,8 @@ class _Gemm(Rules):
         values = dict(vars(args))
         rank = max(values[name].dim() - (name in batched) for name in "ab")
         for name in batched:
-            values[name] = values[name][(slice(None), *[None] * (rank + 1 - values[name].dim()))]
+            is_blocked = name in BLOCKS and is_flat(name, values[name], args.a, args.b.shape[-1])
+            values[name] = values[name][(slice(None), *[None] * (rank + 1 - is_blocked - values[name].dim()))]
         if not batched & {"a", "b"}:
             values["a"] = args.a.expand(size, *[1] * (rank - args.a.dim()), *args.a.shape)
         return call(*values.values())

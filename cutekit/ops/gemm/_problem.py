@@ -8,9 +8,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from cutekit._kernels.gemm.base import GemmSpec, OperandSpec
+from cutekit._kernels.gemm.operands import BLOCKS
+from cutekit._kernels.gemm.tmem_scales import FP4_PAIRS
 from cutekit.device.epilogue import Epilogue, Store, Term, Terms
-from cutekit.device.ptx import ELEMENT_BYTES
-from cutekit.ops._tensors import dtype_name
+from cutekit.device.ptx import TYPE_BYTES
+from cutekit.ops._tensors import FP4_TYPE, dtype_name
+from cutekit.ops.gemm._block_scaled import is_flat
 from cutekit.ops.gemm._checks import MAX_EXTENT, SCALES, Options, Result
 
 TMA_ALIGNMENT = 16
@@ -29,12 +32,13 @@ class View(NamedTuple):
         """The tensor, broadcast to `rank` dimensions."""
         strides = [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
         *batches, row, column = [0] * (rank - tensor.dim()) + strides
-        return cls(dtype_name(tensor.dtype), (row, column, *batches[::-1]), tensor.data_ptr() % TMA_ALIGNMENT)
+        dtype = FP4_PAIRS if tensor.dtype == FP4_TYPE else dtype_name(tensor.dtype)
+        return cls(dtype, (row, column, *batches[::-1]), tensor.data_ptr() % TMA_ALIGNMENT)
 
     @property
     def element_bytes(self) -> int:
         """Bytes in one element."""
-        return ELEMENT_BYTES[self.dtype]
+        return TYPE_BYTES.get(self.dtype, 1)  # It lacks only float8_e8m0fnu.
 
     @property
     def is_column_major(self) -> bool:
@@ -77,6 +81,9 @@ class Problem:
         (*batches, m, n), k = result.shape, tensors.a.shape[-1]
         if max(m, n, k) > MAX_EXTENT:
             raise ValueError(f"M, N and K are {m}, {n} and {k}, and the limit is {MAX_EXTENT}. Split the product.")
+        blocks = {name: x for name in BLOCKS if (x := getattr(tensors, name, None)) is not None}
+        flat = {name: x[..., None, :] for name, x in blocks.items() if is_flat(name, x, tensors.a, n)}
+        tensors = tensors._replace(**flat)
         views = tensors._make(None if x is None else View.of(x, len(result.shape)) for x in tensors)
         settings = options.fast_accum, options.alpha_power, options.activation
         problem = cls(m, n, k, tuple(batches[::-1]), views, result.scale_rows, *settings)
@@ -85,7 +92,7 @@ class Problem:
     def modes(self, name: str) -> str:
         """The modes that an operand's rows and columns run along. Block scales lie as their operands do."""
         owners = {"scale_a": "a", "scale_b": "b"} if self.scale_rows else {}
-        return {"a": "mk", "b": "nk"}.get(owners.get(name, name), "mn")
+        return {"a": "mk", "b": "nk", "blocks_a": "mk", "blocks_b": "nk"}.get(owners.get(name, name), "mn")
 
     def extents(self, name: str) -> tuple[int, int]:
         """The extents of those modes."""
@@ -106,6 +113,11 @@ class Problem:
     def out(self) -> View:
         """The output, which is (M, N)."""
         return self.views.out
+
+    @property
+    def block_scale(self) -> str | None:
+        """The type of the scales of MX or NVFP4. With FP4, K counts pairs of elements."""
+        return self.views.blocks_a and self.views.blocks_a.dtype
 
     @property
     def batch_count(self) -> int:
@@ -135,7 +147,8 @@ class Problem:
             becomes_m = inner_extent == 1 and all(has or not step for has, step in zip(has_m, strides, strict=True))
             if extent == 1:
                 continue
-            if (follows or becomes_m) and inner_extent * extent <= MAX_EXTENT:
+            is_padded = self.block_scale and len(runs) == 1  # Each matrix's blocked scales end in whole atoms.
+            if (follows or becomes_m) and not is_padded and inner_extent * extent <= MAX_EXTENT:
                 runs[-1] = inner_extent * extent, strides if becomes_m else inner
             else:
                 runs.append((extent, strides))
@@ -175,7 +188,7 @@ class Problem:
 
     def can_overlap_tiles(self) -> tuple[bool, bool]:
         """Along M and N. Not with `c`, which may be the output itself, nor where a block of rows shares a scale."""
-        a, b = (self.views.c is None and rows == 1 for rows in self.scale_rows or (1, 1))
+        a, b = (self.views.c is None and rows == 1 and not self.block_scale for rows in self.scale_rows or (1, 1))
         return a, b
 
     def epilogue(self, store: Store) -> Epilogue:
@@ -194,6 +207,9 @@ class Problem:
     def spec(self, tile_columns: int) -> GemmSpec:
         """What a kernel for this product is compiled from."""
         sides = zip((self.a, self.b), self.majors(), self.scale_rows or (None, None), strict=True)
-        a, b = (OperandSpec(view.dtype, 1 if major is None else major, rows) for view, major, rows in sides)
-        promote = bool(self.scale_rows) or self.a.element_bytes == 1 and not self.fast_accum
+        a, b = (
+            OperandSpec(view.dtype, 1 if major is None else major, rows, self.block_scale)
+            for view, major, rows in sides
+        )
+        promote = bool(self.scale_rows) or self.a.element_bytes == 1 and not (self.fast_accum or self.block_scale)
         return GemmSpec(a, b, self.epilogue(self.store(tile_columns)), promote)

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutekit._kernels.gemm.operands import UP_TWINS
+from cutekit._kernels.gemm.operands import BLOCKS, UP_TWINS
+from cutekit.ops._tensors import FP4_TYPE
 from cutekit.ops.copy import copy
+from cutekit.ops.gemm import _block_scaled
 from cutekit.ops.gemm._checks import SCALES
 from cutekit.ops.gemm._problem import TMA_ALIGNMENT, Problem
 
@@ -17,6 +19,11 @@ _ALL_SCALES = (*SCALES, UP_TWINS["scale_b"])
 def needs_repacking(problem: Problem) -> tuple[str, ...]:
     """The names of those of `a` and `b` that TMA cannot load."""
     return tuple(name for name, major in zip("ab", problem.majors(), strict=True) if major is None or not problem.k)
+
+
+def unready_blocks(tensors: Any, n: int) -> tuple[str, ...]:
+    """The names of the scales of MX or NVFP4 that must first be blocked or aligned."""
+    return tuple(x for x in BLOCKS if not _block_scaled.is_ready(x, getattr(tensors, x, None), tensors.a, n))
 
 
 def narrow_scales(tensors: Any, has_block_scales: bool) -> tuple[str, ...]:
@@ -31,9 +38,13 @@ def repacked(tensors: Any, names: Sequence[str], has_block_scales: bool, copies:
     if scales := [name for name in names if name in _ALL_SCALES]:
         return tensors._replace(**{name: getattr(tensors, name).detach().float() for name in scales})
     a, b = tensors.a.detach(), tensors.b.detach().mT
+    if blocks := [name for name in names if name in BLOCKS]:
+        return tensors._replace(
+            **{x: _block_scaled.stand_in(x, getattr(tensors, x), a, b.shape[-2], copies) for x in blocks}
+        )
     if a.shape[-1] == 0:
         dropped = {"scale_a": None, "scale_b": None} if has_block_scales else {}
-        return tensors._replace(a=zeros_for(a), b=zeros_for(b).mT, **dropped)
+        return tensors._replace(a=zeros_for(a), b=zeros_for(b).mT, blocks_a=None, blocks_b=None, **dropped)
     return tensors._replace(
         a=packed_copy(a, copies) if "a" in names else a, b=(packed_copy(b, copies) if "b" in names else b).mT
     )
@@ -41,7 +52,8 @@ def repacked(tensors: Any, names: Sequence[str], has_block_scales: bool, copies:
 
 def zeros_for(operand: Tensor) -> Tensor:
     """Stands in for a (..., rows, 0) operand, so that the epilogue runs on sums of zero."""
-    return operand.new_zeros(TMA_ALIGNMENT).expand(*operand.shape[:-1], TMA_ALIGNMENT)
+    dtype = torch.float8_e4m3fn if operand.dtype == FP4_TYPE else operand.dtype
+    return operand.new_zeros(TMA_ALIGNMENT, dtype=dtype).expand(*operand.shape[:-1], TMA_ALIGNMENT)
 
 
 def packed_copy(operand: Tensor, copies: bool, major: int | None = None) -> Tensor:
@@ -56,7 +68,10 @@ def packed_copy(operand: Tensor, copies: bool, major: int | None = None) -> Tens
     # Rows that start on a 128-byte line cost TMA the fewest requests.
     line, width = 128 // source.element_size(), source.shape[-1]
     step = line if width > line else TMA_ALIGNMENT // source.element_size()
-    packed = source.new_empty((*source.shape[:-1], -(-width // step) * step))[..., :width]
+    dtype = torch.uint8 if source.dtype == FP4_TYPE else source.dtype  # Deterministic mode cannot fill FP4.
+    packed = source.new_empty((*source.shape[:-1], -(-width // step) * step), dtype=dtype).view(source.dtype)[
+        ..., :width
+    ]
     if copies:
         copy(source, packed)
     return (packed.mT if keeps_rows_contiguous else packed).expand(operand.shape)

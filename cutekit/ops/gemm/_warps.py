@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from cutekit._kernels.gemm.operands import NAMES, Operands
+from cutekit._kernels.gemm.operands import NAMES, Operands, without_blocks
 from cutekit.device.scheduler import Schedule
 from cutekit.device.tiles import STRIP, TensorType
 from cutekit.gemm_warps import Config, ElementGemm, WarpGemm, WarpGemmParams
@@ -25,14 +25,15 @@ def takes(problem: Problem, config: Any) -> bool:
     """Whether the product is for this kernel rather than for the architecture's own."""
     is_wide = problem.a.element_bytes >= 4
     if isinstance(config, Config):
-        if problem.scale_rows:
+        if problem.scale_rows or problem.block_scale:
             raise ValueError("cutekit.gemm_warps has no block scales. Leave config unset.")
         return True
     if config is not None and not isinstance(config, str):
         if problem.a.dtype == "float64":
             raise TypeError(f"{config} cannot multiply {problem.a.dtype}. Pass None or a cutekit.gemm_warps.Config.")
         return False
-    return is_wide or problem.batch_count > 1 and max(problem.m, problem.n, problem.k) <= _SMALL
+    is_small = problem.batch_count > 1 and max(problem.m, problem.n, problem.k) <= _SMALL
+    return is_wide or is_small and not problem.block_scale
 
 
 def select(problem: Problem, config: Any, sm_count: int, tf32: bool) -> tuple[Config, Launch]:
@@ -106,4 +107,4 @@ def _params(problem: Problem, config: Config) -> WarpGemmParams:
     # Elements go row by row, which is one panel as wide as the matrix.
     panel = problem.n if config.tile == (1, 1) else _PANEL
     schedule = Schedule.of(tiles, 1, (problem.batches[0], problem.batches[1]), panel, panel_axis=1)
-    return WarpGemmParams(problem.m, problem.n, problem.k, tuple(kernel_strides(problem)), schedule)
+    return WarpGemmParams(problem.m, problem.n, problem.k, without_blocks(kernel_strides(problem)), schedule)

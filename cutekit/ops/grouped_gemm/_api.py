@@ -9,6 +9,7 @@ from torch import Tensor
 from cutekit._kernels.gemm.base import GemmConfig
 from cutekit.ops.gemm import fused
 from cutekit.ops.gemm._api import Halves
+from cutekit.ops.gemm._block_scaled import separate_scales
 
 
 def grouped_gemm(
@@ -58,8 +59,11 @@ def grouped_gemm(
     """
     if (offsets is None) == (counts is None):
         raise TypeError("Pass either offsets, the end of each group, or counts, the rows in each group's own buffer.")
+    blocks_a = blocks_b = None
+    if scale_b is not None:
+        scale_a, scale_b, blocks_a, blocks_b = separate_scales(a, b, scale_a, scale_b, has_groups=True)
     return fused.product(
-        (a, b, out, scale_a, scale_b, c, bias),
+        (a, b, out, scale_a, scale_b, c, bias, blocks_a, blocks_b),
         (offsets if counts is None else counts, gather, row_weights),
         alpha,
         beta,

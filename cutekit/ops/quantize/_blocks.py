@@ -10,7 +10,16 @@ from cutekit._kernels.quantize.formats import BLOCK, blocked_size
 from cutekit._kernels.quantize.kernel import Operands
 from cutekit.ops._call_path import Call, NewTensor, Operator, needs_dispatcher
 from cutekit.ops._dispatcher import Args, Rules, TorchOperator
-from cutekit.ops._tensors import FP4_TYPE, FP8_TYPES, NO_FP8_GRADIENT, as_number, check_dense, common_device, dtype_name
+from cutekit.ops._tensors import (
+    FP4_TYPE,
+    FP8_TYPES,
+    NO_FP8_GRADIENT,
+    as_number,
+    broadcasts,
+    check_dense,
+    common_device,
+    dtype_name,
+)
 from cutekit.ops.copy import copy
 from cutekit.ops.quantize._choice import block_launches, check_source
 from cutekit.runtime import Target
@@ -81,8 +90,7 @@ def _check(x: Tensor, tensor_scale: Tensor | None, options: Options) -> None:
     if tensor_scale.dtype != torch.float32:
         raise TypeError(f"tensor_scale is {tensor_scale.dtype}. Convert it to torch.float32.")
     most = (*x.shape[:-2], 1, 1)
-    pairs = zip(tensor_scale.shape[::-1], most[::-1], strict=False)
-    if tensor_scale.dim() > len(most) or any(given != 1 and given != wanted for given, wanted in pairs):
+    if not broadcasts(tensor_scale.shape, most):
         raise ValueError(
             f"tensor_scale has shape {tuple(tensor_scale.shape)}. Pass one element, or {most} for one in each matrix."
         )

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from cutekit._kernels.gemm.fusion import GATES
-from cutekit._kernels.gemm.operands import FUSED_NAMES, NAMES, FusedOperands
+from cutekit._kernels.gemm.operands import BLOCKS, FUSED_NAMES, NAMES, FusedOperands
 from cutekit.ops._call_path import needs_dispatcher
 from cutekit.ops._tensors import as_number, check_dense
+from cutekit.ops.gemm._block_scaled import separate_scales
 from cutekit.ops.gemm._operator import split_alpha
 from cutekit.ops.gemm.fused import _operator
 from cutekit.ops.gemm.fused._checks import FusedOptions, split_halves
@@ -38,9 +39,10 @@ def _two(name: str, given: Any) -> tuple[Any, Any]:
 
 def _operands(operands: Sequence[Any], routing: Sequence[Any] = (None, None, None)) -> tuple[Any, ...]:
     """The `FusedOperands`, as a plain tuple, which is quicker to make. `routing` is offsets, gather and row weights."""
-    a, b, out, scale_a, scale_b, c, bias, *later = operands
+    a, b, out, scale_a, scale_b, c, bias, blocks_a, blocks_b, *later = operands
     (b, b_up), (scale_b, scale_b_up), (out, out_scale) = _two("b", b), _two("scale_b", scale_b), _two("out", out)
     (c, c_up), (bias, bias_up) = _two("c", c), _two("bias", bias)
+    blocks_b, blocks_b_up = _two("scale_b", blocks_b)
     return (
         a,
         b,
@@ -57,6 +59,9 @@ def _operands(operands: Sequence[Any], routing: Sequence[Any] = (None, None, Non
         out_scale,
         None,
         None,
+        blocks_b_up,
+        blocks_a,
+        blocks_b,
         *later,
     )
 
@@ -133,7 +138,9 @@ def preview(target: Target, a: Any, b: Any, offsets: Any = None, **keywords: Any
     get, counts = keywords.get, keywords.get("counts")
     form = "counts" if counts is not None else "offsets" if offsets is not None else None
     routing = offsets if counts is None else counts, get("gather"), get("row_weights")
-    given = _operands((a, b, *map(get, NAMES[2:])), routing)
+    scales = separate_scales(a, b, get("scale_a"), get("scale_b"), form is not None)
+    named = keywords | dict(zip(("scale_a", "scale_b", *BLOCKS), scales, strict=False))
+    given = _operands((a, b, *map(named.get, NAMES[2:])), routing)
     tensors, alpha, _ = _normalize(given, get("alpha", 1.0), get("beta", 1.0), get("quantize"))
     options = FusedOptions(**{name: keywords[name] for name in FusedOptions._fields if name in keywords})
     options, replaced = options._replace(alpha_power=split_alpha(alpha, None)[0], form=form), list[str]()  # type: ignore[arg-type]

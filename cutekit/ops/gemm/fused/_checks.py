@@ -13,8 +13,11 @@ from cutekit._kernels.gemm.groups import Ragged
 from cutekit._kernels.gemm.operands import UP_TWINS, FusedOperands, Operands
 from cutekit._kernels.gemm.scales import SCALE_BLOCK
 from cutekit._kernels.gemm.windows import FAR
-from cutekit.ops._tensors import FP8_TYPES, HALF_TYPES, common_device
+from cutekit._kernels.quantize.formats import ATOM_BYTES, ATOM_ROWS, blocked_size
+from cutekit.ops._tensors import FP8_TYPES, HALF_TYPES, NARROW_TYPES, common_device
+from cutekit.ops.gemm import _block_scaled
 from cutekit.ops.gemm._checks import Result, check
+from cutekit.ops.quantize._reblock import ATOM_SHAPE
 
 # How `offsets` is read: as each group's end; as its rows in a buffer of its own; or as its length along K in one.
 Form = Literal["offsets", "counts", "k_counts"] | None
@@ -57,26 +60,35 @@ class Checked(NamedTuple):
     ragged: Ragged | None
     shape: tuple[int, ...]  # of the output itself
     dtype: torch.dtype
+    rows_layout: _block_scaled.ScaleLayout | None  # of `blocks_a`, if its rows end at offsets or are gathered
 
 
 def check_fused(tensors: FusedOperands, options: FusedOptions) -> Checked:
     """Raises unless the arguments make a product."""
     common_device(tensors._asdict())
     ragged = _check_groups(tensors, options)
+    rows_layout = _check_blocks(tensors, options, ragged)
     views = split_halves(_with_groups(tensors, options.form, ragged) if ragged else tensors, options)
     a, scale_a = _as_gathered(views)
     if ragged == "k":
         a = a.expand(len(tensors.offsets), *a.shape[-2:])
     wanted = None if options.quantize else options.out_dtype if tensors.out is None else tensors.out.dtype
-    halves = [(views.b, views.terms), (views.b_up, views.up_terms)][: 1 + options.is_gated]
-    inputs = [Operands(a, b, **terms._replace(scale_a=scale_a)._asdict()) for b, terms in halves]
+    blocks_a = views.blocks_a
+    if rows_layout:  # These are checked, so plain ones stand in for them.
+        blocks_a = blocks_a.new_empty(1).expand(*a.shape[:-1], _block_scaled.count_blocks(a, blocks_a))
+    halves = [(views.b, views.terms, views.blocks_b), (views.b_up, views.up_terms, views.blocks_b_up)]
+    inputs = [
+        Operands(a, b, **terms._replace(scale_a=scale_a)._asdict(), blocks_a=blocks_a, blocks_b=blocks_b)
+        for b, terms, blocks_b in halves[: 1 + options.is_gated]
+    ]
     result, *_ = [check(half, wanted, options.elementwise, ragged == "k") for half in inputs]
-    if a.dtype not in (*HALF_TYPES, *FP8_TYPES):
+    if a.dtype not in (*HALF_TYPES, *NARROW_TYPES):
         raise TypeError(f"a and b are {a.dtype}. Grouped and quantising products take float16, bfloat16 or FP8.")
     shape = result.shape[1:] if ragged == "m" and options.form == "offsets" else result.shape
     dtype = _quantized_type(tensors, options, shape) if options.quantize else result.dtype
     _check_outputs(tensors, options, shape, dtype)
-    return Checked(views._replace(row_weights=_row_weights(tensors.row_weights, shape)), result, ragged, shape, dtype)
+    views = views._replace(row_weights=_row_weights(tensors.row_weights, shape))
+    return Checked(views, result, ragged, shape, dtype, rows_layout)
 
 
 def scale_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -124,6 +136,28 @@ def _check_groups(tensors: FusedOperands, options: FusedOptions) -> Ragged | Non
     return ragged
 
 
+def _check_blocks(
+    tensors: FusedOperands, options: FusedOptions, ragged: Ragged | None
+) -> _block_scaled.ScaleLayout | None:
+    """`Checked.rows_layout`."""
+    a, scale, index = tensors.a, tensors.blocks_a, tensors.gather
+    if not _block_scaled.check_types(a, tensors.b, scale, tensors.blocks_b):
+        return None
+    if ragged == "k":
+        raise NotImplementedError(
+            "MX and NVFP4 groups cannot lie along K. Use 16-bit operands, or FP8 with float32 block scales."
+        )
+    if options.form == "offsets":
+        return _block_scaled.layout_of_rows(scale, a, a.shape[0] if index is None else index.shape[0])
+    if index is None:
+        return None
+    blocks = _block_scaled.count_blocks(a, scale)
+    if tuple(scale.shape) == (index.shape[0], blocked_size(index.shape[1], blocks) // ATOM_BYTES, *ATOM_SHAPE):
+        return "grouped"
+    _block_scaled.check_shape("scale_a", scale, (a.shape[0], blocks), ())
+    return "plain" if scale.dim() == 2 else "blocked"
+
+
 def _with_groups(tensors: FusedOperands, form: Form, ragged: Ragged) -> FusedOperands:
     """Gives a tensor that has a row or a number for each group the dimensions to broadcast over (groups, rows, N)."""
     changed, groups = {}, tensors.offsets.shape[0]
@@ -150,7 +184,8 @@ def split_halves(tensors: FusedOperands, options: FusedOptions) -> FusedOperands
     if not options.is_gated:
         if paired:
             raise ValueError(
-                f"{paired[0]} is a pair, which only a gate takes. Pass one tensor, or an activation in {list(GATES)}."
+                f"{paired[0].replace('blocks', 'scale')} is a pair, which only a gate takes. "
+                f"Pass one tensor, or an activation in {list(GATES)}."
             )
         return tensors
     for name in paired:
@@ -165,7 +200,8 @@ def split_halves(tensors: FusedOperands, options: FusedOptions) -> FusedOperands
     n, changed = tensors.b.shape[-1] // (1 if "b" in paired else 2), {}
     for name, twin in UP_TWINS.items():
         if name not in paired and (whole := getattr(tensors, name)) is not None:
-            changed[name], changed[twin] = _halves(name, whole, n)
+            is_blocks = name == "blocks_b"
+            changed[name], changed[twin] = _block_halves(whole, tensors.a, n) if is_blocks else _halves(name, whole, n)
     return tensors._replace(**changed)
 
 
@@ -187,6 +223,17 @@ def _halves(name: str, whole: Tensor, n: int) -> tuple[Tensor, Tensor]:
         f"{name} has shape {tuple(whole.shape)}, which does not cover the {2 * n} columns of [gate | up]. "
         "Pass one that does, or a pair (gate, up)."
     )
+
+
+def _block_halves(whole: Tensor, a: Tensor, n: int) -> tuple[Tensor, Tensor]:
+    blocks, width = _block_scaled.count_blocks(a, whole), whole.shape[-1]
+    _block_scaled.check_shape("scale_b", whole, (blocks, 2 * n), whole.shape[: -1 - (width == 2 * n)])
+    if width != 2 * n and n % ATOM_ROWS:
+        raise ValueError(
+            f"The up half of b begins at column {n}, inside a tile of {ATOM_ROWS} blocked scales. "
+            "Pass plain scales, or a pair (gate, up) that were blocked apart."
+        )
+    return whole[..., : width // 2], whole[..., width // 2 :]
 
 
 def _as_gathered(views: FusedOperands) -> tuple[Tensor, Tensor | None]:

@@ -7,16 +7,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cutekit._kernels.gemm.operands import UP_TWINS, FusedOperands
+from cutekit._kernels.gemm.operands import BLOCKS, UP_TWINS, FusedOperands
 from cutekit._kernels.gemm.scales import SCALE_BLOCK
 from cutekit.ops._call_path import Call, Launch, NewTensor, Operator
-from cutekit.ops.gemm import heuristics
+from cutekit.ops.copy import copy
+from cutekit.ops.gemm import _block_scaled, heuristics
 from cutekit.ops.gemm._problem import TMA_ALIGNMENT
-from cutekit.ops.gemm._repack import narrow_scales, packed_copy, repacked, zeros_for
+from cutekit.ops.gemm._repack import narrow_scales, packed_copy, repacked, unready_blocks, zeros_for
 from cutekit.ops.gemm.fused import _menu
-from cutekit.ops.gemm.fused._checks import Checked, FusedOptions, check_fused, scale_shape, straddles
+from cutekit.ops.gemm.fused._checks import Checked, FusedOptions, check_fused, scale_shape, split_halves, straddles
 from cutekit.ops.gemm.fused._launch import fused_launch
 from cutekit.ops.gemm.fused._problem import FusedProblem
+from cutekit.ops.quantize._reblock import ATOM_SHAPE, reblocked
 from cutekit.runtime import Target
 
 
@@ -51,6 +53,7 @@ def new_outputs(like: Tensor, checked: Checked, options: FusedOptions) -> dict[s
 def select(tensors: FusedOperands, options: FusedOptions, target: Target) -> Selection:
     """Nothing is compiled or launched."""
     checked, config, kind = check_fused(tensors, options), options.config, heuristics.config_type(target)
+    _block_scaled.check_target(checked.result.block_scale, target)
     if not (config is None or isinstance(config, kind)):
         raise TypeError(
             f"config is {config!r}. For a grouped, gated or quantising product on {target.name}, "
@@ -62,7 +65,7 @@ def select(tensors: FusedOperands, options: FusedOptions, target: Target) -> Sel
     new = {name: NewTensor.like(x) for name, x in fresh.items()}
     if 0 in checked.result.shape:
         return Selection(problem, new)
-    if stand_ins := _stand_ins(problem, tensors, checked):
+    if stand_ins := _stand_ins(problem, tensors, checked, options):
         return Selection(problem, new, stand_ins)
     ranked = [] if config else _menu.candidates(problem, target)
     config = config or ranked[0].config
@@ -70,7 +73,9 @@ def select(tensors: FusedOperands, options: FusedOptions, target: Target) -> Sel
     return Selection(problem, new, None, config, launch, ranked)
 
 
-def _stand_ins(problem: FusedProblem, tensors: FusedOperands, checked: Checked) -> StandIns | None:
+def _stand_ins(
+    problem: FusedProblem, tensors: FusedOperands, checked: Checked, options: FusedOptions
+) -> StandIns | None:
     """The first of the replacements that the kernels need. The call then starts again, and may find another."""
     has_blocks, views = bool(problem.scale_rows), problem.views
     if scales := narrow_scales(tensors, has_blocks):
@@ -88,11 +93,34 @@ def _stand_ins(problem: FusedProblem, tensors: FusedOperands, checked: Checked) 
         return StandIns(("a", "b"), functools.partial(_zeros, problem=problem))
     if names := tuple(name for name, major in zip("ab", problem.majors(), strict=True) if major is None):
         return StandIns(names, functools.partial(_packed, names=names, problem=problem))
+    layout = checked.rows_layout
+    if layout and not (layout == "grouped" and _block_scaled.suits_tma(tensors.blocks_a, is_grouped=True)):
+        return StandIns(("scale_a",), functools.partial(_blocked_rows, layout=layout, form=options.form))
+    if names := unready_blocks(checked.views._replace(blocks_a=None) if layout else checked.views, problem.n):
+        callers = tuple(dict.fromkeys(name.removesuffix("_up").replace("blocks", "scale") for name in names))
+        return StandIns(callers, functools.partial(_blocked, names=names, options=options, n=problem.n))
     twins = ((name, getattr(views, name), getattr(views, twin)) for name, twin in UP_TWINS.items())
     if names := tuple(name for name, gate, up in twins if up and gate.strides != up.strides):
         both = [*names, *map(UP_TWINS.__getitem__, names)]
         return StandIns(names, lambda given, _: given._replace(**{x: getattr(given, x).contiguous() for x in both}))
     return None
+
+
+def _blocked_rows(given: FusedOperands, copies: bool, layout: str, form: Any) -> FusedOperands:
+    """`a`'s scales in the order of the result's rows, with each group beginning a new row of atoms."""
+    scale = given.blocks_a
+    if layout == "grouped":
+        return given._replace(blocks_a=copy(scale.detach()) if copies else scale.new_empty(scale.shape))
+    matrix = (given.a.shape[0], _block_scaled.count_blocks(given.a, scale)) if layout == "blocked" else None
+    offsets = given.offsets if form == "offsets" else None
+    blocked = reblocked(scale, offsets, given.gather, matrix, copies)
+    return given._replace(blocks_a=blocked if form == "offsets" else blocked.view(len(blocked), -1, *ATOM_SHAPE))
+
+
+def _blocked(given: FusedOperands, copies: bool, names: Sequence[str], options: FusedOptions, n: int) -> FusedOperands:
+    views = split_halves(given, options)
+    blocks = {name: getattr(views, name) for name in BLOCKS}
+    return given._replace(**blocks | {x: _block_scaled.stand_in(x, blocks[x], given.a, n, copies) for x in names})
 
 
 def _scale_each_column(given: FusedOperands, _: bool, columns: int) -> FusedOperands:
@@ -114,7 +142,7 @@ def _zeros(given: FusedOperands, _: bool, problem: FusedProblem) -> FusedOperand
 
     changed = {name: zeros(x.mT).mT for name in ("b", "b_up") if (x := getattr(given, name)) is not None}
     dropped = dict.fromkeys(("scale_a", "scale_b", "scale_b_up") if problem.scale_rows else ())
-    return given._replace(a=zeros(given.a), **changed, **dropped)
+    return given._replace(a=zeros(given.a), **changed, **dropped, **dict.fromkeys(BLOCKS))
 
 
 def _packed(given: FusedOperands, copies: bool, names: Sequence[str], problem: FusedProblem) -> FusedOperands:

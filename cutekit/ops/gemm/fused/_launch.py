@@ -8,10 +8,11 @@ from cutekit._kernels.gemm.fused import FusedParams
 from cutekit._kernels.gemm.groups import GroupSchedule
 from cutekit._kernels.gemm.operands import FUSED_NAMES, UP_TWINS, FusedOperands
 from cutekit._kernels.gemm.windows import FAR, MAX_PITCH
+from cutekit._kernels.quantize.formats import ATOM_BYTES
 from cutekit.device.epilogue import Strides
 from cutekit.device.tma import EVICT_FIRST, EVICT_NORMAL, MapExtents
 from cutekit.ops._call_path import Launch
-from cutekit.ops.gemm._launch import Launcher, kernel_strides, launch_of
+from cutekit.ops.gemm._launch import Launcher, block_extents, kernel_strides, launch_of
 from cutekit.ops.gemm._problem import View
 from cutekit.ops.gemm.fused._problem import FusedProblem
 from cutekit.ops.gemm.heuristics import kernel_for
@@ -95,7 +96,9 @@ def _grouped_params(
     )
     extents = [_extents(problem, kernel, side) for side in range(3)]
     is_short = problem.ragged == "m" and 2 * problem.expected <= groups * rows  # Each weight is then read once.
-    strides = kernel_strides(problem)
+    strides, atoms = kernel_strides(problem), 0
+    if kernel.tmem_scales and not has_counts:
+        atoms = given.blocks_a.numel() // (ATOM_BYTES * -(-problem.k // kernel.tmem_scales.atom_depth))
     params = GemmParams(
         FAR if problem.ragged == "m" else problem.m,
         problem.n,
@@ -109,6 +112,7 @@ def _grouped_params(
         cluster_splits=1,
         prefetch=(Prefetch(0, 1),) * 2,
         policies=(EVICT_NORMAL, EVICT_FIRST if is_short else EVICT_NORMAL),
+        blocks=block_extents(problem, kernel, (1, groups), atoms),
     )
     return params, _COUNTER_BYTES if is_dynamic(usual * tiles_n / slots, is_short) else 0
 

@@ -70,7 +70,8 @@ def _hopper(problem: FusedProblem) -> list[GemmConfig]:
 
 def _blackwell(problem: FusedProblem) -> list[GemmConfig]:
     tiles = ((128, 128), (64, 128)) if problem.spec(128).promote else ((128, 256), (128, 128), (64, 128))
-    return [gemm_sm100.Config(tile) for tile in tiles]
+    pairs = [gemm_sm100.Config(tiles[0], cluster=_DOWN, pair=True)] * (not problem.gather)
+    return [*pairs, *map(gemm_sm100.Config, tiles)]
 
 
 def candidates(problem: FusedProblem, target: Target) -> list[Candidate]:

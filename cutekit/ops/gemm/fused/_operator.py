@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cutekit._kernels.gemm.operands import FUSED_NAMES, FusedOperands
 from cutekit.ops._dispatcher import Args, Rules, TorchOperator
-from cutekit.ops._tensors import FP8_TYPES, NO_FP8_GRADIENT
+from cutekit.ops._tensors import FP4_TYPE, NARROW_TYPES, NO_FP8_GRADIENT
 from cutekit.ops.gemm._derivatives import COVERED
 from cutekit.ops.gemm._operator import NAMED, as_names, split_alpha
 from cutekit.ops.gemm.fused import _derivatives
@@ -41,7 +41,7 @@ def call(tensors: FusedOperands, alpha: float, beta: float, options: FusedOption
     """The same as `run`, through the dispatcher. If gradients are recorded, it keeps the activation's argument."""
     dtype = check_fused(tensors, options).dtype
     inputs = {name: getattr(tensors, name) for name in _INPUTS}
-    learns = [x is not None and x.requires_grad and x.dtype not in FP8_TYPES for x in inputs.values()]
+    learns = [x is not None and x.requires_grad and x.dtype not in NARROW_TYPES for x in inputs.values()]
     keeps_pre = False
     if torch.is_grad_enabled() and any(learns):
         if tensors.out is not None:
@@ -62,7 +62,7 @@ def call(tensors: FusedOperands, alpha: float, beta: float, options: FusedOption
 
 
 def _why_no_gradient(tensors: FusedOperands, activation: Any, quantize: str | None) -> str | None:
-    if tensors.a.dtype in FP8_TYPES or quantize:
+    if tensors.a.dtype in NARROW_TYPES or quantize:
         return NO_FP8_GRADIENT
     for name, x in tensors.terms._asdict().items():
         if x is not None and name not in COVERED:
@@ -107,7 +107,7 @@ class _FusedGemm(Rules):
         """Only the GPU knows the groups' sizes, so every row counts."""
         checked = check_fused(_operands(args), options := _options(args))
         shape = checked.shape[1:] if checked.ragged == "k" and args.form == "offsets" else checked.shape
-        return 2 * math.prod(shape) * args.a.shape[-1] * (1 + options.is_gated)
+        return 2 * math.prod(shape) * args.a.shape[-1] * (1 + options.is_gated) * (1 + (args.a.dtype == FP4_TYPE))
 
     def why_no_gradient(self, args: Args) -> str | None:
         return _why_no_gradient(_operands(args), NAMED.get(args.activation), args.quantize)

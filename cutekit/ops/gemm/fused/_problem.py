@@ -33,6 +33,8 @@ class FusedProblem(Problem):
         """`outputs` has every tensor that the kernel writes, among them those that are yet to be allocated."""
         written = {name: getattr(outputs, name) for name in ("out", "out_scale", "pre", "pre_up")}
         tensors, index = checked.views._replace(offsets=None, gather=None, **written), checked.views.gather
+        if checked.rows_layout:  # Only the atoms of gathered buffers, which have four dimensions, begin with groups.
+            tensors = tensors._replace(blocks_a=tensors.blocks_a.flatten(tensors.blocks_a.dim() // 4))
         plain = Options(None, options.elementwise, options.fast_accum, None, options.alpha_power)
         if checked.ragged is None:
             return cls.of(tensors, checked.result, plain)

@@ -7,6 +7,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
+from cutekit._kernels.gemm.tmem_scales import WIDTH_STEP
 from cutekit.device.sync import MAX_CLUSTER
 from cutekit.gemm_sm100 import Config
 from cutekit.ops.gemm._problem import Problem
@@ -37,6 +38,8 @@ MENU = (
 def candidates(problem: Problem, occupancy: Occupancy, whole_menu: bool = False) -> Iterator[Candidate]:
     """Each kernel of the menu that suits the problem, with each useful way to split K. There are under a dozen."""
     for listed in MENU:
+        if problem.block_scale and (listed.tile[0] != 128 or listed.tile[1] % WIDTH_STEP):
+            continue
         is_narrow = listed.swap
         # A narrow tile's columns run along the shorter side, and any other's along the output's contiguous one.
         config = dataclasses.replace(listed, swap=problem.m <= problem.n if is_narrow else problem.out.is_column_major)
