@@ -74,7 +74,8 @@ def _one_token(model: Any, ids: Tensor) -> Callable[[], Tensor]:
 
     compiled, cache = torch.compile(model, dynamic=False), transformers.StaticCache(model.config, 2 * CACHED_TOKENS)
     with torch.no_grad():
-        model(ids, past_key_values=cache, logits_to_keep=1)
+        for part in ids.split(128, 1):  # All at once, eager attention's scores would take 17 GB.
+            model(part, past_key_values=cache, logits_to_keep=1)
     last = ids[:, -1:].contiguous()
 
     @torch.no_grad()
