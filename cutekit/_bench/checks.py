@@ -5,7 +5,7 @@ import dataclasses
 import importlib.metadata
 import platform
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,11 +20,12 @@ from cutekit.runtime._target import _driver_cuda_version, current_gpu
 
 _PACKAGES = ("cutekit-dsl", "torch", "nvidia-cutlass-dsl", "apache-tvm-ffi", "cuda-bindings")
 _ROUNDS, _REPLAY_SECONDS = 9, 2e-3
+_Size = TypeVar("_Size")
 _ONLY = {"attention-backward": "sm90"}  # the checks that one family of GPUs alone has a kernel for
 
 
 def _checks(small: bool) -> dict[str, Callable[[], Case]]:
-    def size(on_gpu: Any, simulated: Any) -> Any:
+    def size(on_gpu: _Size, simulated: _Size) -> _Size:
         return simulated if small else on_gpu
 
     cube, experts = size((4096, 4096, 4096), (256, 256, 256)), size((8, 8192, 2048, 2048), (3, 200, 128, 256))

@@ -20,7 +20,10 @@ class Occupancy(NamedTuple):
 
     def clusters(self, size: Any, ctas_per_sm: int = 1) -> Any:
         """How many of `size` CTAs run at once, and at least 1. `size` may be an array."""
-        return np.maximum(1, np.take(self.counts[ctas_per_sm - 1], np.asarray(size, int) - 1, mode="clip"))
+        counts = self.counts[ctas_per_sm - 1]
+        if type(size) is int:  # numpy would take ten microseconds.
+            return max(1, counts[min(size, len(counts)) - 1])
+        return np.maximum(1, np.take(counts, np.asarray(size, int) - 1, mode="clip"))
 
 
 @functools.cache

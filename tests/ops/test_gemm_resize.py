@@ -39,10 +39,19 @@ def empty(*shape, dtype=torch.bfloat16):
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
-@pytest.mark.parametrize(("n", "k", "is_transposed"), [(4096, 4096, True), (1001, 768, True), (24, 8192, False)])
-def test_a_new_m_launches_what_the_whole_path_would(arch, n, k, is_transposed):
+@pytest.mark.parametrize(
+    ("n", "k", "is_transposed", "activation"),
+    [
+        (4096, 4096, True, "relu"),
+        (1001, 768, True, "relu"),
+        (24, 8192, False, "relu"),
+        (8192, 2048, True, "swiglu"),
+        (272, 512, False, "geglu"),
+    ],
+)
+def test_a_new_m_launches_what_the_whole_path_would(arch, n, k, is_transposed, activation):
     rng, x, b = random.Random(0), empty(3 * 2100, k), empty(n, k).T if is_transposed else empty(k, n)
-    options = {"bias": empty(n), "alpha": 0.5, "activation": "relu"}
+    options = {"bias": empty(n), "alpha": 0.5, "activation": activation}
     shapes = [(3, 100), (1, 2), (1, 16), (17, 1), (1, 1024), (1, 1025)]
     shapes += [(rng.randint(1, 3), round(2 ** rng.uniform(1, 11))) for _ in range(30)]
     short = Recorder(arch)

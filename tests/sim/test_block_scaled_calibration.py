@@ -77,7 +77,7 @@ def run_nvidias(gpu, config, recipe, tensors):
 
 
 def steps(operands):
-    """Of each MMA: whether it adds, its matrix descriptors, and its scales' columns. Addresses count from the stage's."""
+    """Of each MMA: whether it adds, its matrix descriptors, and its scales' columns. Addresses are within a stage."""
     return [
         (
             mma.keep,

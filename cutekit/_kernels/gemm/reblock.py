@@ -29,7 +29,7 @@ class ReblockParams(NamedTuple):
     """A blocked source's row stride is that from one row of atoms to the next."""
 
     source: Strides
-    index: Strides
+    gather: Strides
     source_rows: Value
     columns: Value
     groups: GroupSchedule  # whose limit is the number of rows
@@ -87,7 +87,7 @@ class Reblock:
         exists = (row < end) & exists
         if not self.index_bytes:
             return row, exists
-        address = Matrix(at.gather, params.index).address_of(row, 0, (batch, 0))
+        address = Matrix(at.gather, params.gather).address_of(row, 0, (batch, 0))
         row, *high = load_words("global", address, self.index_bytes // 4, Int32, exists)
         exists &= Uint32(row) < Uint32(params.source_rows)
         return row, exists & (high[0] == 0) if high else exists

@@ -19,7 +19,7 @@ from cutekit.ops.gemm._checks import Options, check
 from cutekit.ops.gemm._launch import tma_launch
 from cutekit.ops.gemm._problem import Problem
 from cutekit.ops.gemm._repack import narrow_scales, needs_repacking, repacked, unready_blocks
-from cutekit.ops.gemm._resize import resizer
+from cutekit.ops.gemm._resize import can_resize, resizer
 from cutekit.runtime import Target
 from cutekit.runtime._tune import fastest
 
@@ -101,12 +101,10 @@ def _prepare(tensors: Operands, options: tuple[Any, ...], target: Target) -> Cal
     is_current = (lambda: torch_allows_tf32() == tf32) if tensors.a.dtype == torch.float32 else None
     if chosen.in_parts:
         return Call(substitute=_parts.in_parts, is_current=is_current, options=chosen.in_parts)
-    can_resize = (
-        chosen.ranked
-        and not (is_current or chosen.problem.block_scale)
-        and not isinstance(chosen.problem, _parts.PartsProblem)
-    )
-    resize = resizer(chosen.problem, tensors, chosen.out.dtype, target) if can_resize else None
+    is_ordinary = chosen.ranked and not is_current and not isinstance(chosen.problem, _parts.PartsProblem)
+    resize = None
+    if is_ordinary and can_resize(chosen.problem, tensors):
+        resize = resizer(chosen.problem, chosen.out.dtype, target)
     return Call([chosen.launch] if chosen.launch else [], {"out": chosen.out}, is_current=is_current, resize=resize)
 
 

@@ -3,11 +3,12 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from cutekit._kernels.gemm.base import GemmConfig
-from cutekit._kernels.gemm.operands import NAMES, Operands
+from cutekit._kernels.gemm.operands import NAMES
 from cutekit.ops._call_path import Call, Launch, NewTensor
 from cutekit.ops.gemm import heuristics
 from cutekit.ops.gemm._checks import MAX_EXTENT
@@ -18,14 +19,17 @@ from cutekit.runtime import Target
 _SWAPPED = NAMES.swapped()
 
 
-def resizer(
-    problem: Problem, tensors: Operands, dtype: torch.dtype, target: Target
-) -> Callable[[torch.Size], Call | None] | None:
-    """`Call.resize`, if only `a` has M rows. It gives what `select` would, and no check of that depends on M."""
-    has_rows = any(x is not None and math.prod(x.shape[:-1]) > 1 for x in tensors.terms)
+def can_resize(problem: Problem, tensors: Any) -> bool:
+    """Whether only `a` has M rows. No check of such a product depends on M."""
+    terms = *tensors.terms, *getattr(tensors, "up_terms", ())
+    has_rows = any(x is not None and math.prod(x.shape[:-1]) > 1 for x in terms)
     is_matrix = min(problem.m, problem.n) > 1  # A single row or column has strides of its own.
-    if has_rows or tensors.out is not None or tensors.b.dim() > 2 or not (is_matrix and tensors.a.is_contiguous()):
-        return None
+    is_plain = not (has_rows or problem.block_scale) and tensors.out is None and problem.batch_count == 1
+    return is_plain and is_matrix and tensors.b.dim() == 2 and tensors.a.is_contiguous()
+
+
+def resizer(problem: Problem, dtype: torch.dtype, target: Target) -> Callable[[torch.Size], Call | None]:
+    """`Call.resize`, which gives what `select` would."""
     choose = heuristics.chooser(problem, target)
 
     @functools.cache

@@ -86,13 +86,13 @@ def _prepare(tensors: Operands, matrix: tuple[int, int] | None, target: Target) 
     ctas, source_rows = math.prod(shape) // (atoms * ATOM_BYTES) * across, (matrix or scale.shape)[-2]
     if max(ctas, rows, source_rows, columns) > _MAX_COUNT:
         raise ValueError(f"scale has shape {tuple(scale.shape)}, which is too large to index in 32 bits. Split it.")
-    groups = (0, rows, 0) if offsets is None else (len(offsets), rows, 4 * offsets.stride(0))
+    groups, pitch = (0, 0) if offsets is None else (len(offsets), 4 * offsets.stride(0))
     params = ReblockParams(
         source,
         Strides(inner, 0, sum(outer), 0),
         source_rows,
         columns,
-        GroupSchedule(*groups, has_counts=0, tiles_m=0, tiles_n=1, k_tiles=0, panel=0, clears=0),
+        GroupSchedule(groups, rows, pitch, has_counts=0, tiles_m=0, tiles_n=1, k_tiles=0, panel=0, clears=0),
         FastDivmod.of(across),
         FastDivmod.of(down),
         ctas,

@@ -14,10 +14,12 @@ from cutekit.ops.copy import copy
 from cutekit.ops.gemm import _block_scaled, heuristics
 from cutekit.ops.gemm._problem import TMA_ALIGNMENT
 from cutekit.ops.gemm._repack import narrow_scales, packed_copy, repacked, unready_blocks, zeros_for
+from cutekit.ops.gemm._resize import can_resize
 from cutekit.ops.gemm.fused import _menu
 from cutekit.ops.gemm.fused._checks import Checked, FusedOptions, check_fused, scale_shape, split_halves, straddles
 from cutekit.ops.gemm.fused._launch import fused_launch
 from cutekit.ops.gemm.fused._problem import FusedProblem
+from cutekit.ops.gemm.fused._resize import resizer
 from cutekit.ops.quantize._reblock import ATOM_SHAPE, reblocked
 from cutekit.runtime import Target
 
@@ -165,7 +167,10 @@ def _prepare(tensors: FusedOperands, options: tuple[Any, ...], target: Target) -
         return Call(substitute=lambda given: stand_ins.replace(given, True))
     if chosen.launch is None:  # There may be rows and no groups.
         return Call(new=chosen.new, fills=dict.fromkeys(chosen.new, 0))
-    return Call([chosen.launch], chosen.new)
+    problem, resize = chosen.problem, None
+    if chosen.ranked and not problem.ragged and [*chosen.new] == ["out"] and can_resize(problem, tensors):
+        resize = resizer(problem, chosen.launch, chosen.new["out"].dtype, target)
+    return Call([chosen.launch], chosen.new, resize=resize)
 
 
 FUSED = Operator(FusedOperands, _prepare, outputs=["out", "out_scale"], in_place=["c"])  # Its numbers: alpha, beta.

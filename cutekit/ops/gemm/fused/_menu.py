@@ -80,6 +80,12 @@ def candidates(problem: FusedProblem, target: Target) -> list[Candidate]:
     return sorted(found, key=lambda candidate: candidate.microseconds)
 
 
+def nominal_rows(m: int) -> int:
+    """M as the estimate sees it, so that neighbouring M share a choice. Every tile's rows are a multiple of 64."""
+    step = 16 if m <= WGMMA_ROWS else WGMMA_ROWS
+    return -(-m // step) * step
+
+
 def _groups(problem: FusedProblem, rows: int) -> tuple[float, float, float, float]:
     """Products with work to do; and in each, its tiles along M, the rows that they multiply, and its K."""
     if problem.ragged is None:
@@ -103,7 +109,7 @@ def estimate(problem: FusedProblem, config: Any, occupancy: Occupancy, rates: Ra
     slots = int(occupancy.clusters(ctas_m * ctas_n))
     is_even = problem.ragged is None or problem.ragged == "m" and tiles_m == 1
     waves = math.ceil(tiles / slots) if is_even else max(1.0, tiles / slots + 0.5)
-    real_rows = problem.expected / products if problem.ragged == "m" else problem.m
+    real_rows = problem.expected / products if problem.ragged == "m" else nominal_rows(problem.m)
     own_rows = multiplied / tiles_m / ctas_m
     loaded = min(own_rows, max(16, real_rows)) if rows == WGMMA_ROWS else own_rows
     mma = own_rows * columns * rates.mma
