@@ -1,5 +1,6 @@
 """Checks on torch tensors that every operation needs."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from types import SimpleNamespace
@@ -72,7 +73,8 @@ def as_number(name: str, value: Any, alternative: str = "") -> float:
 
 def span_bytes(tensor: torch.Tensor) -> int:
     """Bytes from a tensor's first element to the end of its last."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    strides = tensor.stride()
+    last = sum(map(operator.mul, tensor.shape, strides)) - sum(strides)
     return (last + 1) * tensor.element_size() if tensor.numel() else 0
 
 

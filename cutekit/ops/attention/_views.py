@@ -1,6 +1,7 @@
 """Turns torch's views into the kernels' descriptors and lengths, forward and backward."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -14,7 +15,6 @@ from cutekit.device.tma import MapExtents
 from cutekit.ops._call_path import ALIGNMENT, NewTensor
 from cutekit.ops._tensors import dtype_name
 from cutekit.ops.attention._checks import PER_SEQUENCE, Problem
-from cutekit.ops.attention._choice import next_power
 from cutekit.ops.copy import copy
 from cutekit.tma import TmaError
 
@@ -23,9 +23,11 @@ _VECTORS = ("cu_seqlens_q", "cu_seqlens_k", "sinks", "page_table")  # The kernel
 
 def is_loadable(x: Tensor) -> bool:
     """Whether TMA can address the view."""
-    size = x.element_size()
-    steps = [stride * size for extent, stride in zip(x.shape[:-1], x.stride(), strict=False) if extent > 1]
-    return x.stride(-1) == 1 and all(value % ALIGNMENT == 0 for value in (x.data_ptr(), *steps))
+    *steps, last = x.stride()
+    if last != 1 or x.data_ptr() % ALIGNMENT:
+        return False
+    unit = ALIGNMENT // x.element_size()
+    return not (math.gcd(*steps) % unit and any(n > 1 and step % unit for n, step in zip(x.shape, steps, strict=False)))
 
 
 def to_repack(inputs: Any, matrices: tuple[str, ...]) -> list[str]:
@@ -67,14 +69,15 @@ def extents(plan: Any, modes: Modes) -> MapExtents:
     TMA's rules are alignments and upper limits. So what is checked is a larger tensor, rounded up to powers of two and
     no better aligned, and a cache that grows seldom pays for a new check.
     """
-    larger = tuple(
-        (next_power(n), step if step < ALIGNMENT else next_power(step) + step % ALIGNMENT) for n, step in modes
-    )
+    larger = tuple([
+        (1 << (n - 1).bit_length(), step if step < ALIGNMENT else (1 << (step - 1).bit_length()) + step % ALIGNMENT)
+        for n, step in modes
+    ])  # fmt: skip
     try:
         order, element_bytes = _checked(plan, larger)
     except TmaError:
         order, element_bytes = _checked(plan, modes)
-    return MapExtents(tuple(modes[i][0] for i in order), tuple(modes[i][1] * element_bytes for i in order[1:]))
+    return MapExtents(tuple([modes[i][0] for i in order]), tuple([modes[i][1] * element_bytes for i in order[1:]]))
 
 
 @functools.lru_cache(maxsize=1024)
