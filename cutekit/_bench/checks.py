@@ -2,9 +2,9 @@
 
 import contextlib
 import dataclasses
-import importlib.metadata
 import platform
 from collections.abc import Callable, Iterator
+from importlib.metadata import distributions
 from typing import Any, TypeVar
 
 import torch
@@ -120,7 +120,8 @@ def _gpu(simulated: str | None) -> contextlib.AbstractContextManager[Any]:
 
 def describe(simulated: str | None) -> Iterator[Fields]:
     """The versions and the card, and for each check whether the card has its kernel."""
-    versions = {"python": platform.python_version(), **{name: importlib.metadata.version(name) for name in _PACKAGES}}
+    installed = {name: next((x.version for x in distributions(name=name)), None) for name in _PACKAGES}
+    versions = {"python": platform.python_version(), **installed}
     driver = _driver_cuda_version()
     yield {"versions": versions | {"torch's CUDA": torch.version.cuda, "the driver's CUDA": driver or None}}
     with _gpu(simulated):

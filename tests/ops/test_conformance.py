@@ -50,10 +50,10 @@ def dequantized_blocks(x):
     return q.float() * scale.float().repeat_interleave(32, -1)
 
 
-def blocked_powers(x):
-    """Some of the blocked scales of a matrix with two blocks in a row: those of its first 24 rows."""
-    scale = cutekit.to_blocked(cutekit.quantize(x, "mxfp8")[1])
-    return scale.float().unflatten(-1, (32, 16))[..., :24, :2]
+def blocked_columns(x):
+    """The first four columns of a matrix, by way of the blocked layout, as if they were NVFP4's scales."""
+    q, scale = cutekit.quantize(x)
+    return cutekit.to_blocked(q[..., :4]).float().unflatten(-1, (32, 16))[..., :24, :4] * scale
 
 
 def fp4_product(a, w):
@@ -135,9 +135,7 @@ CASES = {
         tolerance=6e-2,
         arch="sm100",
     ),
-    "to_blocked": Case(
-        blocked_powers, lambda x: (x.unflatten(-1, (2, 32)).abs().amax(-1).log2().floor() - 8).exp2(), ((24, 64),), 0, 0
-    ),
+    "to_blocked": Case(blocked_columns, lambda x: x[..., :4], ((24, 64),), tolerance=4e-2),
     "grouped_gemm": Case(
         lambda a, w: cutekit.grouped_gemm(a, w, twelve_each(a)),
         lambda a, w: (a.unflatten(0, (2, 12)) @ w).flatten(0, 1),
@@ -153,9 +151,9 @@ CASES = {
         writes=True,
     ),
     "grouped_gemm along K": Case(
-        lambda a, b: cutekit.grouped_gemm(a.T, b, twelve_each(a)),
-        lambda a, b: a.unflatten(0, (2, 12)).mT @ b.unflatten(0, (2, 12)),
-        ((24, 64), (24, 40)),
+        lambda a, b: cutekit.grouped_gemm(a, b, twelve_each(b)),
+        lambda a, b: a.T.unflatten(0, (2, 12)).mT @ b.unflatten(0, (2, 12)),
+        ((64, 24), (24, 40)),
         flops=2 * 24 * 40 * 64,
         reverse_mode=True,
     ),
@@ -374,7 +372,8 @@ class Recorder(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-def test_opcheck(case, device):
+def test_opcheck(case, device, monkeypatch):
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)  # torch cannot fill FP4.
     with Recorder() as recorder:
         case.call(*inputs(case, device))
     assert recorder.calls
@@ -383,4 +382,7 @@ def test_opcheck(case, device):
             x.clone().requires_grad_(case.reverse_mode and x.is_floating_point()) if isinstance(x, torch.Tensor) else x
             for x in args
         ]
-        assert set(torch.library.opcheck(function, args, kwargs).values()) == {"SUCCESS"}
+        checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+        if all(x.element_size() > 1 for x in args if isinstance(x, torch.Tensor)):  # torch cannot compare FP8 there.
+            checks.append("test_schema")
+        assert set(torch.library.opcheck(function, args, kwargs, test_utils=checks).values()) == {"SUCCESS"}

@@ -38,6 +38,7 @@ class Rows(NamedTuple):
     modes: Sequence[Mode]
     count: Value
     source_bytes: Value  # from the source's first element to the end of its last
+    target_bytes: Value
     run_bits: Value
     row_bits: Value
     ctas_across: Value
@@ -66,7 +67,7 @@ class StridedCopy:
 
     def arguments(self) -> tuple[Any, ...]:
         modes = (Mode(Int32(0), Int64(0), Int64(0)),) * self.rank
-        rows = Rows(modes, Int32(0), Int64(0), Int32(0), Int32(0), Int32(0), Int32(0))
+        rows = Rows(modes, Int32(0), Int64(0), Int64(0), Int32(0), Int32(0), Int32(0), Int32(0))
         return example_arguments(Operands, (), rows)
 
     @cute.jit
@@ -88,7 +89,10 @@ class StridedCopy:
         pdl_wait()
         # Every load starts before the first is used, which keeps enough bytes in flight to fill the memory bus.
         if self.contiguous == "both":
-            windows = [_load_window(chunk, source, source + rows.source_bytes) for chunk in chunks]
+            # A window has bytes beside the source's, which a target between its rows would be writing.
+            end = source + rows.source_bytes
+            end = select((target < end) & (source < target + rows.target_bytes), source, end)
+            windows = [_load_window(chunk, source, end) for chunk in chunks]
             data = [self._from_window(chunk, *window) for chunk, window in zip(chunks, windows, strict=True)]
         else:
             elements = [self._load_elements(chunk, rows.modes[0].source) for chunk in chunks]

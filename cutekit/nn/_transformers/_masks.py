@@ -58,13 +58,13 @@ def make_mask(
         _require(~mask_function(batch, head, later - 1, later).any(), "blocks of tokens that see later ones")
         if attention_mask is None and not isinstance(q_offset, Tensor) and q_length == kv_length and local_size != 1:
             continues = mask_function(batch, head, later, later - 1).expand(batch_size, -1)
-            return mask._replace(cu_seqlens=_starts(continues))
+            return Mask(*mask[:2], cu_seqlens=_starts(continues))
 
     end = q_offset + q_length - kv_offset if causal else kv_length  # A static cache has unused keys beyond this.
     if attention_mask is not None:
         return _padded(mask, attention_mask[:, kv_offset : kv_offset + kv_length], end, q_length)
     if isinstance(end, Tensor) or end != kv_length:
-        return mask._replace(seqused_k=torch.zeros(batch_size, dtype=torch.int32, device=device).add_(end))
+        return Mask(*mask[:2], seqused_k=torch.zeros(batch_size, dtype=torch.int32, device=device).add_(end))
     return mask
 
 
@@ -88,7 +88,7 @@ def _padded(mask: Mask, is_token: Tensor, end: Any, q_length: int) -> Mask:
     # Where a query's position matters, those on the padding at the right are left out, to keep the diagonal in place.
     has_diagonal = mask.causal or mask.window_size[0] is not None
     used = (stop + (q_length - end)).clamp(min=0).int() if has_diagonal else None
-    return mask._replace(leftpad_k=first, seqused_k=stop, seqused_q=used)
+    return Mask(*mask[:2], first, stop, used)  # torch 2.11 cannot return a `_replace`d tuple from a compiled frame.
 
 
 def _require(condition: Tensor, problem: str) -> None:

@@ -121,7 +121,10 @@ def _with_threads(modes: list[Mode], size: int, target: int, transpose: bool) ->
     run_bits = min(CHUNK_BITS - row_bits, 6 - chunk.bit_length() if transpose else CHUNK_BITS)
     across, down = ctas(row_bits)
     padded = tuple(_padded(modes, kernel.rank))
-    return kernel, Rows(padded, rows, _source_bytes(modes, size), run_bits, row_bits, across, across * down)
+    target_bytes = size + sum((mode.extent - 1) * mode.target for mode in modes)
+    return kernel, Rows(
+        padded, rows, _source_bytes(modes, size), target_bytes, run_bits, row_bits, across, across * down
+    )
 
 
 def _source_bytes(modes: Sequence[Mode], size: int) -> int:
