@@ -46,6 +46,8 @@ def check_dense(tensors: Mapping[str, Any], required: Sequence[str]) -> None:
     for name, x in tensors.items():
         if x is None and name not in required:
             continue
+        if isinstance(x, torch.Tensor) and torch.compiler.is_compiling() and not x.is_nested:
+            continue  # Sparse tensors are never traced, and reading `layout` would break a backward pass's graph.
         if not isinstance(x, torch.Tensor) or x.layout is not torch.strided or x.is_nested:
             kind = type(x).__name__ if not isinstance(x, torch.Tensor) else "nested tensor" if x.is_nested else x.layout
             raise TypeError(f"{name} is a {kind}. Pass a dense torch.Tensor.")
