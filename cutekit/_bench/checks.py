@@ -12,7 +12,19 @@ from torch import Tensor
 
 import cutekit
 from cutekit import sim
-from cutekit._bench import attention, attention_features, batched, conv, copies, fp8, gated, gemm, grouped, quantize
+from cutekit._bench import (
+    attention,
+    attention_features,
+    batched,
+    block_scaled,
+    conv,
+    copies,
+    fp8,
+    gated,
+    gemm,
+    grouped,
+    quantize,
+)
 from cutekit._bench._isolation import ALONE, Fields
 from cutekit._bench._measure import OURS, Case, relative_error, time_case
 from cutekit._bench.attention import Problem
@@ -21,7 +33,8 @@ from cutekit.runtime._target import _driver_cuda_version, current_gpu
 _PACKAGES = ("cutekit-dsl", "torch", "nvidia-cutlass-dsl", "apache-tvm-ffi", "cuda-bindings")
 _ROUNDS, _REPLAY_SECONDS = 9, 2e-3
 _Size = TypeVar("_Size")
-_ONLY = {"attention-backward": "sm90"}  # the checks that one family of GPUs alone has a kernel for
+# The checks that one family of GPUs alone has a kernel for.
+_ONLY = {"attention-backward": "sm90"} | dict.fromkeys(("mxfp8", "mxfp4", "nvfp4", "grouped-mxfp8"), "sm100")
 
 
 def _checks(small: bool) -> dict[str, Callable[[], Case]]:
@@ -40,6 +53,9 @@ def _checks(small: bool) -> dict[str, Callable[[], Case]]:
         "gemm-epilogue": lambda: _epilogue_case(*size((4096, 4096, 1024), (136, 264, 128))),
         "fp8-row": lambda: fp8.case("row", *cube),
         "fp8-block": lambda: fp8.case("block", *cube),
+        "mxfp8": lambda: block_scaled.case("mxfp8", *cube),
+        "mxfp4": lambda: block_scaled.case("mxfp4", *cube),
+        "nvfp4": lambda: block_scaled.case("nvfp4", *cube),
         "float32": lambda: batched.case("float32", 1, *size((2048, 2048, 2048), (64, 64, 1024)), torch.float32),
         "float32-batched": lambda: batched.case("batched", size(32768, 8), 16, 16, 16, torch.float32),
         "float16-batched": lambda: batched.case("batched", size(16384, 8), 24, 40, 56, torch.float16),
@@ -48,6 +64,7 @@ def _checks(small: bool) -> dict[str, Callable[[], Case]]:
         "swiglu": lambda: gated.case(*size((4096, 3072, 1024), (136, 128, 128)), compiles_gate=False),
         "grouped": lambda: grouped.case(*experts),
         "grouped-fp8": lambda: grouped.case(*experts, is_fp8=True),
+        "grouped-mxfp8": lambda: block_scaled.grouped_case("mxfp8", *experts),
         "grouped-gather": lambda: _gather_case(*experts),
         "grouped-gradient": lambda: grouped.gradient_case(*experts),
         "attention": lambda: attention.case("attention", causal, False),

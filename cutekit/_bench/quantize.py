@@ -10,7 +10,7 @@ import cutekit
 from cutekit._bench._measure import OURS, Case, relative_error
 from cutekit._bench.copies import same_bytes
 from cutekit._kernels.gemm.scales import SCALE_BLOCK
-from cutekit._kernels.quantize.formats import ATOM_COLUMNS, BLOCK
+from cutekit._kernels.quantize.formats import ATOM_COLUMNS
 from cutekit.ops._tensors import FP4_TYPE, dtype_name
 
 # Rows, columns, type, granularity and whether to transpose.
@@ -60,6 +60,14 @@ def case(group: str, rows: int, columns: int, dtype: torch.dtype, granularity: s
     )
 
 
+def dequantized_blocks(q: Tensor, scale: Tensor) -> Tensor:
+    """MXFP8, MXFP4 or NVFP4 times its plain scales, in float32, which is exact."""
+    if q.dtype == FP4_TYPE:
+        sizes, codes = torch.tensor(_FP4_SIZES, device=q.device), q.view(torch.uint8).int()
+        q = torch.cat([sizes, -sizes])[torch.stack([codes & 15, codes >> 4], -1).flatten(-2)]
+    return q.float() * scale.float().repeat_interleave(q.shape[-1] // scale.shape[-1], -1)
+
+
 def block_case(
     recipe: str, dtype: torch.dtype, blocked: bool, transpose: bool, measures: bool = False, side: int = 8192
 ) -> Case:
@@ -71,13 +79,10 @@ def block_case(
 
     def error(result: tuple[Tensor, ...], x: Tensor) -> float:
         q, scale, *second_level = result
-        if q.dtype == FP4_TYPE:
-            sizes, codes = torch.tensor(_FP4_SIZES, device=q.device), q.view(torch.uint8).int()
-            q = torch.cat([sizes, -sizes])[torch.stack([codes & 15, codes >> 4], -1).flatten(1)]
-        block, factors = BLOCK[dtype_name(scale.dtype)], scale.float()
+        factors = scale.float()
         if blocked:
             factors = factors.view(side // 128, -1, 32, 4, ATOM_COLUMNS).transpose(1, 3).reshape(side, -1)
-        restored = q.float() * factors.repeat_interleave(block, 1) * (second_level[0] if second_level else 1)
+        restored = dequantized_blocks(q, factors) * (second_level[0] if second_level else 1)
         return relative_error(restored, (x.T if transpose else x).double())
 
     return Case(

@@ -20,7 +20,11 @@ _WEIGHT_TYPES = (*HALF_TYPES, torch.float32, torch.float64)
 _FEWEST_FP8_FEATURES = 128
 _BY_TORCH = {
     torch.nn.MultiheadAttention: "it calls torch's attention and reads its layers' weights by itself",
-    torch.nn.modules.conv._ConvNd: "cutekit.conv has no gradient, so it is not put in for you",
+    **{
+        getattr(torch.nn, f"Conv{kind}{rank}d"): "cutekit.conv has no gradient, so it is not put in for you"
+        for kind in ("", "Transpose")
+        for rank in (1, 2, 3)
+    },
 }
 
 

@@ -49,7 +49,6 @@ def assert_same_with_gradients(function, reference, *inputs, tolerance=8e-3):
 
 
 def gemms():
-    pytest.importorskip("triton", reason="QuACK's GEMM interface imports it")
     return pytest.importorskip("quack.gemm_interface")
 
 
