@@ -33,10 +33,7 @@ class Kernel(Protocol):
     """
 
     def arguments(self) -> tuple[Any, ...]:
-        """Examples of the run-time arguments: DSL scalars, or named tuples of them. Addresses are `Int64`.
-
-        Annotate a field of any length as a `Sequence`: once QuACK is imported, `tuple[X, ...]` is taken for a pair.
-        """
+        """Examples of the run-time arguments: DSL scalars, or named tuples of them. Addresses are `Int64`."""
 
     def __hash__(self) -> int: ...
 
@@ -130,12 +127,25 @@ def _build(kernel: Kernel, arch: str, lines: bool = False) -> Artifact:
     with _TRACING, dump_folder() as folder:
         options = f"--enable-tvm-ffi --gpu-arch {arch} --keep-ptx --keep-cubin --dump-dir {folder}"
         options += " --generate-line-info" * lines
-        compiled = cute.compile(kernel, *kernel.arguments(), cute.runtime.make_fake_stream(), options=options)
+        compiled = cute.compile(kernel, *_unannotated(kernel.arguments()), cute.runtime.make_fake_stream(), options=options)
         host = Path(folder, "host.o")
         _target_any_x86(compiled.ir_module)
         compiled.export_to_c(str(host), _SYMBOL)
         ptx, cubin = (next(Path(folder).glob(pattern)) for pattern in ("*.ptx", "*.cubin"))
         return Artifact(_SYMBOL, arch, host.read_bytes(), ptx.read_text().rstrip("\0"), *resources(cubin.read_bytes()))
+
+
+def _unannotated(value: Any) -> Any:
+    """Importing QuACK or FlashAttention-4 makes the DSL go by named tuples' annotations, and not by their values."""
+    if not isinstance(value, tuple):
+        return value
+    parts = map(_unannotated, value)
+    return _unannotated_type(type(value))(*parts) if hasattr(value, "_fields") else tuple(parts)
+
+
+@functools.cache
+def _unannotated_type(kind: Any) -> Any:
+    return type(kind.__name__, (kind,), {"__slots__": (), "__annotations__": dict.fromkeys(kind._fields, Any)})
 
 
 def _target_any_x86(module: Any) -> None:

@@ -107,22 +107,18 @@ def test_local_memory_shows_as_stack_bytes():
 
 
 def test_kernels_compile_when_the_dsl_follows_their_arguments_annotations(monkeypatch):
-    """Importing QuACK or FlashAttention-4 makes it do so, and it then takes `tuple[X, ...]` for a pair."""
+    """Importing QuACK or FlashAttention-4 makes it do so. These kernels put other tuples in the GEMM's fields."""
     convert = converter._convert_single_arg
     with sim.device():
-        x = torch.ones(192, 192, dtype=torch.bfloat16)
-        cutekit.gemm(x, x.T)
-        cutekit.gemm(x[:16, :16].float(), x[:16, :16].float())
-        cutekit.copy(x.T, torch.empty_like(x))
-        cutekit.copy(x[:, 1:], torch.empty_like(x)[:, :-1])
-        cutekit.quantize(x, "row")
-        cutekit.attention(*[x.view(1, 192, 3, 64)] * 3)
+        x = torch.ones(1, 64, 64, dtype=torch.bfloat16)
+        cutekit.grouped_gemm(x[0], x, torch.tensor([64], dtype=torch.int32))
+        cutekit.conv(x, x.view(32, 64, 2))
         kinds = {type(kernel): kernel for kernel in target_for(x.device)._functions}
 
     def by_annotation(value, name, kind, context):
         return convert(value, name, type(value) if hasattr(value, "_fields") else kind, context)
 
     monkeypatch.setattr(converter, "_convert_single_arg", by_annotation)
-    assert len(kinds) >= 6
+    assert len(kinds) >= 3
     for kernel in kinds.values():
         assert _compile._build(kernel, "sm_90a").ptx
