@@ -3,6 +3,7 @@
 It is compiled and simulated, and has never run on hardware.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 from cutlass import Int32, Int64, const_expr, cute
 
 from cutekit._kernels.gemm.base import GemmConfig, GemmKernel, GemmParams, GemmSpec, Tensors
+from cutekit._kernels.gemm.clc import CLC_BYTES, Clc, ClcFollower
 from cutekit._kernels.gemm.fused import FusedGemm, FusedSpec
 from cutekit._kernels.gemm.parts import Passes
 from cutekit._kernels.gemm.tmem_scales import STAGE_DEPTH, WIDTH_STEP
@@ -31,7 +33,6 @@ from cutekit.device.ptx import (
 from cutekit.device.scheduler import TileOrigin, Work
 from cutekit.device.sync import (
     WARP,
-    WARPGROUP,
     Cluster,
     decrease_registers,
     fence_proxy_async,
@@ -60,15 +61,18 @@ class Config(GemmConfig):
 
     With `pair`, neighbours along M share each MMA and hold half of B each, so `Config((128, 256), cluster=(2, 1),
     pair=True)` computes 256×256 tiles. `epilogue_warps` is 4 or 8; by default 8 only for wide promoted FP8 tiles.
+    With `clc`, cluster launch control hands out the tiles. Otherwise they are dealt to the clusters in turn.
     """
 
     pair: bool = False
     epilogue_warps: int | None = None
+    clc: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.pair, bool):
-            raise ValueError(f"pair is {self.pair!r}. Pass True or False.")
+        for name in ("pair", "clc"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(f"{name} is {getattr(self, name)!r}. Pass True or False.")
         if self.epilogue_warps not in (None, 4, 8):
             raise ValueError(f"epilogue_warps is {self.epilogue_warps!r}. Pass 4 or 8.")
         check_mma_shape(self.tile, Cluster(self.cluster, self.pair).group)
@@ -125,18 +129,20 @@ class _BlackwellGemm(GemmKernel):
 
     @property
     def roles(self) -> _Roles:
-        warps = self.config.epilogue_warps or (8 if self.spec.promote and self.config.tile[1] >= 128 else 4)
+        rows, columns = self.config.tile
+        is_wide = rows == 128 if self.quantizes else self.spec.promote and columns >= 128
+        warps = self.config.epilogue_warps or (8 if is_wide else 4)
         return _Roles(warps, warps, warps + 1, warps + 2, warps + 2 + bool(self.spec.a.scale_rows))
 
     @property
     def warp_columns(self) -> int:
-        """Columns of the tile that one epilogue warp takes, in its quarter of the rows."""
-        return self.config.tile[1] * 4 // self.roles.epilogue
+        """Columns of the tile that one epilogue warp takes, in its quarter of the rows or, to quantise, in 16."""
+        return self.config.tile[1] if self.quantizes else self.config.tile[1] * 4 // self.roles.epilogue
 
     @property
     def totals(self) -> int:
         """Registers in which an epilogue thread adds up promoted sums."""
-        return self.spec.promote * self.warp_columns * self.config.tile[0] // WARPGROUP
+        return self.spec.promote * math.prod(self.config.tile) // (self.roles.epilogue * WARP)
 
     @property
     def overlap(self) -> int:
@@ -145,9 +151,10 @@ class _BlackwellGemm(GemmKernel):
 
     @property
     def may_spill(self) -> bool:
-        """Promoting the widest tile leaves too few registers for a scale in each column, or for a whole `c`."""
+        """Promoting the widest tile leaves too few registers for a scale in each column, a whole `c` or more warps."""
         is_full = self.spec.promote and self.config.tile[1] == 256
-        return is_full and (self.spec.b.scale_rows == 1 or self.spec.epilogue.reads_matrix)
+        is_crowded = self.roles.epilogue == 8 and not self.uses_setmaxnreg
+        return is_full and (self.spec.b.scale_rows == 1 or self.spec.epilogue.reads_matrix or is_crowded)
 
     @property
     def uses_setmaxnreg(self) -> bool:
@@ -162,13 +169,13 @@ class _BlackwellGemm(GemmKernel):
     def fragment(self) -> Fragment:
         """A row for each lane, except with 64 rows, or with a whole `c`, whose loads would then be uncoalesced."""
         reads_rows = self.spec.epilogue.reads_matrix and self.spec.epilogue.store != "scatter"
-        return MmaFragment() if self.config.tile[0] == 64 or reads_rows else RowFragment()
+        return MmaFragment() if self.config.tile[0] == 64 or reads_rows or self.quantizes else RowFragment()
 
     @cached_property
     def out_tile(self) -> SharedTile:
         """The staging tile: the widest that divides a warp's columns, or half that if it would cost a stage."""
         dtype = self.spec.epilogue.dtype
-        widths = [span // ELEMENT_BYTES[dtype] for span in (128, 64, 32)]
+        widths = [span // ELEMENT_BYTES[dtype] for span in ((128,) if self.quantizes else (128, 64, 32))]
         own = self.warp_columns // self.halves
         tiles = [SharedTile(dtype, (self.fragment.rows, width)) for width in widths if own % width == 0]
         return max(tiles[:2], key=lambda tile: self._stages_beside(2 * self.roles.epilogue * tile.bytes))
@@ -205,7 +212,23 @@ class _BlackwellGemm(GemmKernel):
     def can_reduce_in_cluster(self) -> bool:
         operands = self.memory.operands
         fits = self.partials.bytes <= operands.side_offset - operands.tile_offsets[0]
-        return self.can_split and self.cluster.size == 1 and fits
+        return self.can_split and self.cluster.size == 1 and fits and not self.config.clc
+
+    @property
+    def is_persistent(self) -> bool:
+        return not self.config.clc
+
+    @property
+    def scheduler_bytes(self) -> int:
+        return CLC_BYTES * self.config.clc
+
+    def allocate_scheduler(self, memory: SharedMemory, epilogue_warps: int, other_warps: int = 0) -> Any:
+        followers = epilogue_warps + other_warps + bool(self.scales)
+        return Clc.allocate(memory, self.cluster, followers) if self.config.clc else None
+
+    def scheduler(self, params: GemmParams, shared: Any) -> Any:
+        tiles = super().scheduler(params, shared)
+        return ClcFollower(tiles.schedule, tiles.tile, tiles.cluster, clc=shared) if self.config.clc else tiles
 
     @cute.kernel
     def kernel(self, tensors: Any, args: Any, params: Any, workspace: Int64) -> None:
@@ -220,7 +243,8 @@ class _BlackwellGemm(GemmKernel):
             if const_expr(self.uses_setmaxnreg):
                 decrease_registers(40)
             if warp == roles.load:
-                self.load_tiles(tiles, operands.producer(), tensors, params)
+                own = tiles.lead() if const_expr(self.config.clc) else tiles
+                self.load_tiles(own, operands.producer(), tensors, params)
             elif warp == roles.mma:
                 self.multiply(tiles, operands.consumer(), accumulators.producer())
             else:
@@ -310,6 +334,8 @@ class _BlackwellGemm(GemmKernel):
         warp, own, quarter = warp_index(), self.warp_columns // self.halves, self.config.tile[0] // 4
         rows = [(warp & 3) * quarter + row for row in range(0, quarter, self.fragment.rows)]
         first = (warp >> 2) * own if self.roles.epilogue == 8 else 0
+        if self.quantizes:  # A row's 128 columns must lie in one warp, so the warpgroups divide the rows instead.
+            rows, first = [rows[0] + (warp >> 2) * self.fragment.rows], 0
         writer, first_pass = self.open_writer(tensors, args, self.memory.staging, warp)
         scales = self.memory.scales.consumer() if self.memory.scales else None
         tmem, turn = self.memory.tmem.address(), Registers(1, Int32, fill=0)
@@ -420,8 +446,8 @@ class _FusedBlackwellGemm(FusedGemm, _BlackwellGemm):
     def __post_init__(self) -> None:
         if self.config.pair and self.spec.gather:
             raise ValueError("A pair of CTAs cannot gather its rows. Pass pair=False.")
-        if self.quantizes:
-            raise NotImplementedError(
-                "On Blackwell the GEMM cannot write FP8 with scales. Drop quantize=, and call cutekit.quantize."
-            )
+        if self.config.clc and self.ragged:
+            raise ValueError("Only the GPU knows a grouped product's tiles, so it cannot use CLC. Pass clc=False.")
+        if self.quantizes and self.roles.epilogue * MmaFragment().rows != self.config.tile[0]:
+            raise ValueError("To write FP8, each epilogue warp takes 16 whole rows. Leave epilogue_warps unset.")
         super().__post_init__()

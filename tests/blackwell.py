@@ -13,7 +13,7 @@ PAIR = {"cluster": (2, 1), "pair": True}
 def name(config):
     (rows, columns), cluster = config.tile, "x".join(map(str, config.cluster))
     split = f"-{config.splits}-in-{config.reduce_in}" * (config.splits > 1)
-    return f"{rows}x{columns}-{cluster}{'-pair' * config.pair}{'-swap' * config.swap}{split}"
+    return f"{rows}x{columns}-{cluster}{'-pair' * config.pair}{'-clc' * config.clc}{'-swap' * config.swap}{split}"
 
 
 def one_cluster(device, config, seed=0):

@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import re
 
@@ -36,6 +37,7 @@ def block_scales(m, n, k, device):
         FIVE_SMALL_STAGES,
         Config((128, 48), cluster=(2, 2), stages=2),
         Config((128, 32), cluster=(4, 2), pair=True, stages=3),
+        Config((64, 32), clc=True),
     ],
     ids=name,
 )
@@ -102,6 +104,18 @@ def test_a_cluster_takes_whole_tiles_and_then_a_split_one(device):
     a, b = operands(256 * (target_for(device).sm_count // 2 + 1), 56, 200, device)
     check(a, b, config=config)
     assert cutekit.explain_gemm(a, b, config=config).workspace_bytes == 2 * 256 * 64 * 4
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+def test_clusters_take_over_those_that_have_not_started(device, splits):
+    config = Config((64, 32), clc=True, splits=splits)
+    a, b = operands(250, 150, 200, device)
+    results = []
+    for seed in range(3):
+        with contextlib.nullcontext() if device.type == "cuda" else sim.device("sm_100a", seed=seed, sm_count=3):
+            results.append(check(a, b, config=config))
+            assert "try_cancel" in compiled(device, dataclasses.replace(config, splits=1))[1].ptx
+    assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
 
 
 def test_orderings_that_the_simulator_cannot_see(device):

@@ -127,7 +127,9 @@ def _build(kernel: Kernel, arch: str, lines: bool = False) -> Artifact:
     with _TRACING, dump_folder() as folder:
         options = f"--enable-tvm-ffi --gpu-arch {arch} --keep-ptx --keep-cubin --dump-dir {folder}"
         options += " --generate-line-info" * lines
-        compiled = cute.compile(kernel, *_unannotated(kernel.arguments()), cute.runtime.make_fake_stream(), options=options)
+        compiled = cute.compile(
+            kernel, *_unannotated(kernel.arguments()), cute.runtime.make_fake_stream(), options=options
+        )
         host = Path(folder, "host.o")
         _target_any_x86(compiled.ir_module)
         compiled.export_to_c(str(host), _SYMBOL)

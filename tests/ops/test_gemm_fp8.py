@@ -44,6 +44,7 @@ def test_scales_per_row_in_any_strides_with_an_epilogue(device, shape):
     [(200, 264, 128), (200, 264, 256), (200, 128, 384), (200, 264, 640), (512, 136, 1368), (9, 264, 2000)],
     ids=str,
 )
+@pytest.mark.slow_on("sm100")
 def test_scales_per_block(device, shape):
     check(*operands(*shape, device, E4M3), **block_scales(*shape, device))
 
@@ -59,6 +60,7 @@ def test_block_scales_in_any_strides(device):
 
 @pytest.mark.parametrize("splits", [1, 3])
 @pytest.mark.parametrize(("pitch", "offset"), [(204, 0), (204, 1), (203, 0)])
+@pytest.mark.slow_on("sm100")
 def test_scales_that_are_contiguous_along_m_arrive_the_same_in_bulk(device, pitch, offset, splits):
     """Only the first tile, and only with the first layout, has a whole aligned run of them."""
     a, b = operands(200, 264, 640, device, E4M3)
@@ -69,11 +71,13 @@ def test_scales_that_are_contiguous_along_m_arrive_the_same_in_bulk(device, pitc
     assert torch.equal(in_bulk, check(a, b, **given, config=config))
 
 
+@pytest.mark.slow_on("sm90", "sm100")
 def test_a_thousand_and_one_blocks(device):
     shape = (3, 136, 1001 * 128) if device.type == "cpu" else (300, 392, 1001 * 128)
     check(*operands(*shape, device, E4M3), **block_scales(*shape, device))
 
 
+@pytest.mark.slow_on("sm100")
 def test_many_row_scales(device):
     a, b = operands(8352, 16, 32, device, E4M3)
     check(a, b, scale_a=scales(8352, 1, device=device), scale_b=scales(1, 16, device=device))
@@ -142,6 +146,7 @@ def test_a_scale_for_each_row_of_both_operands_adds_into_float32(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e8m0fnu], ids=str)
+@pytest.mark.slow_on("sm100")
 def test_scales_as_checkpoints_hold_them(device, dtype):
     a, b = operands(200, 264, 400, device, E4M3)
     narrow = {name: x.to(dtype) for name, x in block_scales(200, 264, 400, device).items()}

@@ -1,12 +1,16 @@
 import math
 
+import block_formats
 import pytest
 import torch
+from blackwell import PAIR, assert_fits, one_cluster
 from groups import dequantized, ends_of, gated_reference, grouped_reference, guarded
 from products import error, normal
 
 import cutekit
-from cutekit import gemm_sm90
+from cutekit import gemm_sm90, gemm_sm100
+from cutekit.ops.gemm.fused import _menu, preview
+from cutekit.runtime import target_for
 
 E4M3 = torch.float8_e4m3fn
 
@@ -61,7 +65,6 @@ def assert_quantized(q, scale, expected):
     assert error(dequantized(q, scale), expected) < 3e-2
 
 
-@pytest.mark.only("sm90")
 def test_a_quantised_result(device):
     a, w, bias = normal(40, 64, device=device), normal(144, 64, device=device), normal(144, device=device)
     bias[-1], w[-1] = 50, 0  # Its gain must not show in the columns past the edge, which also read that bias.
@@ -71,12 +74,12 @@ def test_a_quantised_result(device):
     assert scale.stride() == (1, 40)
 
 
-@pytest.mark.only("sm90")
 def test_experts_from_fp8_to_fp8(device):
     a, w = normal(200, 256, device=device, dtype=E4M3), normal(3, 512, 256, device=device, dtype=E4M3)
     arguments = {"offsets": ends_of([133, 0, 60], device), "activation": "swiglu", "alpha": 0.1}
     arguments |= {"scale_a": torch.rand(200, 2, device=device), "scale_b": torch.rand(3, 2, 4, device=device)}
-    config = gemm_sm90.Config((128, 256), cluster=(1, 2))
+    is_hopper = target_for(device).family == "sm90"
+    config = gemm_sm90.Config((128, 256), cluster=(1, 2)) if is_hopper else gemm_sm100.Config((128, 256), **PAIR)
     q, scale = cutekit.grouped_gemm(a, w.mT, **arguments, quantize="1x128", config=config)
     assert_quantized(q, scale, grouped_reference(a, w.mT, **arguments)[0])
     assert not scale[193:].any() and not q[193:].float().any()
@@ -114,7 +117,41 @@ def test_bad_arguments_are_refused(device):
             cutekit.gemm(**{"a": a, "b": b, "activation": "swiglu"} | arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.only("sm100")
-def test_blackwell_refuses_to_quantise(device):
-    with pytest.raises(NotImplementedError, match="call cutekit.quantize"):
-        cutekit.gemm(normal(8, 16, device=device), normal(16, 32, device=device), quantize="1x128")
+@pytest.mark.parametrize("quantize", [None, "1x128"])
+@pytest.mark.parametrize("activation", [None, "swiglu"])
+@pytest.mark.parametrize("form", ["dense", "grouped", "gathered"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, E4M3], ids=str)
+def test_every_blackwell_kernel_is_right_and_does_not_spill(device, dtype, form, activation, quantize):
+    a, w = normal(300, 384, device=device, dtype=dtype), normal(2, 512, 384, device=device, dtype=dtype)
+    given = {"activation": activation, "alpha": 0.1}
+    if dtype == E4M3:
+        given |= {"scale_a": torch.rand(300, 3, device=device), "scale_b": torch.rand(2, 3, 4, device=device)}
+    if form == "dense":
+        given |= {"b": w[0].T, "activation": activation or (None if quantize else "geglu")}
+        given |= {"scale_b": given["scale_b"][0]} if dtype == E4M3 else {}
+        call, expected = cutekit.gemm, gated_reference(a, **given)
+    else:
+        given |= {"b": w.mT, "offsets": ends_of([281, 19], device)}
+        given |= {"gather": torch.randperm(300, device=device)} if form == "gathered" else {}
+        call, expected = cutekit.grouped_gemm, grouped_reference(a, **given)[0]
+    target = target_for(device)
+    for seed, config in enumerate(_menu.menu(preview(target, a, **given, quantize=quantize)[0].problem, target)):
+        with one_cluster(device, config, seed):
+            result = call(a, **given, quantize=quantize, config=config)
+            assert_fits(device, config)
+        if quantize:
+            assert_quantized(*result, expected)
+        else:
+            assert error(result, expected) < 3e-3
+
+
+@pytest.mark.slow
+@pytest.mark.only("sm100")
+@pytest.mark.parametrize("activation", [None, "swiglu"])
+def test_mxfp8_operands_give_a_quantised_result(device, activation):
+    (a, of_a), (w, of_w) = (block_formats.quantize(normal(rows, 256, device=device), "mxfp8") for rows in (530, 512))
+    exact = block_formats.dequantize(a, of_a), block_formats.dequantize(w, of_w).T
+    result = cutekit.gemm(a, w.T, scale_a=of_a, scale_b=of_w.T, alpha=0.1, activation=activation, quantize="1x128")
+    assert_quantized(*result, gated_reference(*exact, alpha=0.1, activation=activation))

@@ -56,7 +56,7 @@ def test_every_candidate_can_launch_within_the_stated_workspace(shape, sm_count)
 @pytest.mark.parametrize(
     ("size", "config"),
     [
-        pytest.param(size, config, marks=[pytest.mark.slow] * (config.tile[0] * config.tile[1] < 128 * 192))
+        pytest.param(size, config, marks=[pytest.mark.slow] * (config.tile[0] * config.tile[1] < 128 * 256))
         for size, menu in _sm90.MENUS.items()
         for config in menu
     ],

@@ -6,12 +6,20 @@ from products import error, normal, operands, reference
 
 import cutekit
 
+pytestmark = pytest.mark.slow_on("sm100")
 hopper = pytest.mark.only("sm90")
 
 
 @pytest.mark.parametrize(
     ("a_batch", "b_batch", "activation"),
-    [((), (), None), ((2,), (), "relu"), ((), (2,), "gelu"), ((2, 1), (2,), "silu"), ((), (), "gelu_tanh")],
+    [
+        ((), (), None),
+        ((2, 1), (2,), "silu"),
+        *(
+            pytest.param(*x, marks=pytest.mark.slow)
+            for x in [((2,), (), "relu"), ((), (2,), "gelu"), ((), (), "gelu_tanh")]
+        ),
+    ],
     ids=str,
 )
 def test_gradients(device, a_batch, b_batch, activation):

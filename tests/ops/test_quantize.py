@@ -171,7 +171,9 @@ def test_more_than_two_to_the_31_elements():
 
 
 @pytest.mark.only("sm90")
-@pytest.mark.parametrize("granularity", ["1x128", "128x128", "row", "column", "tensor"])
+@pytest.mark.parametrize(
+    "granularity", ["1x128", "128x128", *(pytest.param(x, marks=pytest.mark.slow) for x in ("row", "column", "tensor"))]
+)
 def test_both_orientations_match_a_call_for_each(device, granularity):
     x = torch.randn(2, 136, 264, device=device).bfloat16() * torch.rand(136, 1, device=device).bfloat16()
     for given in (x, x.mT, x[..., :131, :])[: 3 if granularity == "1x128" else 1]:

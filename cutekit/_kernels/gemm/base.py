@@ -211,6 +211,16 @@ class GemmKernel:
         return 1
 
     @property
+    def is_persistent(self) -> bool:
+        """Whether the grid has only the clusters that run at once. Otherwise it has one for each work item."""
+        return True
+
+    @property
+    def quantizes(self) -> bool:
+        """Whether the output is FP8."""
+        return TYPE_BYTES[self.spec.epilogue.dtype] == 1
+
+    @property
     def can_reduce_in_cluster(self) -> bool:
         """Whether the kernel can run as a cluster of K splits."""
         return False

@@ -106,12 +106,7 @@ class FusedGemm(GemmKernel):
 
     @property
     def scheduler_bytes(self) -> int:
-        return RING_BYTES if self.ragged else 0
-
-    @property
-    def quantizes(self) -> bool:
-        """Whether the output is FP8."""
-        return ELEMENT_BYTES[self.spec.epilogue.dtype] == 1
+        return RING_BYTES if self.ragged else super().scheduler_bytes
 
     @property
     def tile_k(self) -> int:
@@ -225,9 +220,9 @@ class FusedGemm(GemmKernel):
         blocks = self._bind_blocks(sources, (*gemm.blocks, *gemm.blocks[1:])[: len(sources)])
         return FusedTensors(a, bind(1, at.b), bind(2, at.out), up, fused, gather, at.offsets, counter, written, blocks)
 
-    def allocate_scheduler(self, memory: SharedMemory, epilogue_warps: int, other_warps: int = 0) -> Groups | None:
+    def allocate_scheduler(self, memory: SharedMemory, epilogue_warps: int, other_warps: int = 0) -> Any:
         if self.ragged is None:
-            return None
+            return super().allocate_scheduler(memory, epilogue_warps, other_warps)
         tile, has_scales = (self.config.tile[0], self.out_columns, self.tile_k), self.scales is not None
         followers = epilogue_warps + other_warps + has_scales + self.gather_warps
         return Groups.allocate(memory, self.ragged, tile, self.cluster, has_scales, followers, bool(self.tmem_scales))

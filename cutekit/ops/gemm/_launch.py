@@ -68,7 +68,7 @@ class Launcher:
         self._can_overlap, self._partial_bytes = problem.can_overlap_tiles(), kernel.partials.bytes
         self._can_reduce_in_cluster, self._least_splits = kernel.can_reduce_in_cluster, problem.least_splits
         self._tile_bytes = [load.matrix.bytes if load.matrix else load.plan.bytes_per_tile for load in kernel.loads]
-        strides = kernel_strides(problem)
+        self._is_persistent, strides = kernel.is_persistent, kernel_strides(problem)
         self._strides = strides.out, tuple(strides.terms)
         plans = zip(("a", "b", "out"), (*(load.plan for load in kernel.loads[:2]), kernel.out_plan), strict=True)
         self._maps = [_Map.checked(problem, name, plan) for name, plan in plans if plan]
@@ -84,7 +84,7 @@ class Launcher:
         if in_cluster and (not self._can_reduce_in_cluster or splits > MAX_CLUSTER):
             raise ValueError(
                 f"{config} cannot add its splits within a cluster. That takes at most {MAX_CLUSTER} splits, no "
-                'multicast, no ping-pong, and stages that can hold the tile in float32. Use reduce_in="workspace".'
+                'multicast, ping-pong or CLC, and stages that can hold the tile in float32. Use reduce_in="workspace".'
             )
         splits_all = in_cluster or self._least_splits > 1
         whole = 0 if splits_all else tiles[0] * tiles[1] * batches[0] * batches[1] // slots * slots
@@ -95,7 +95,9 @@ class Launcher:
         schedule = Schedule.of(tiles, self._k_tiles, batches, panel, axis, splits, whole, last_starts)
 
         ctas = schedule.items if in_cluster else min(schedule.items, slots) * size
-        if is_padded(ctas, splits, min(m, n), self._sm_count):
+        if not self._is_persistent:
+            ctas = schedule.items * size
+        elif is_padded(ctas, splits, min(m, n), self._sm_count):
             ctas = self._padded_slots * size
         a, b, *out = [each.with_extents(m, n) for each in self._maps]
         params = GemmParams(

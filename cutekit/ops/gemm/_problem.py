@@ -198,6 +198,8 @@ class Problem:
             for name, view in self.views.terms._asdict().items()
             if view is not None and self.modes(name) == "mn"
         }
+        if c := terms.get("c"):  # It may be the output, which warps past the edge must not read while it is written.
+            terms["c"] = Term(c.dtype, c.by_row or self.m == 1, c.by_column or self.n == 1)
         power = self.alpha_power
         # Sums of FP8 products lie too near 1 to bring an extreme product of scales back into range.
         has_factors = power + sum(name in terms for name in SCALES) > 1

@@ -69,8 +69,11 @@ def _hopper(problem: FusedProblem) -> list[GemmConfig]:
 
 
 def _blackwell(problem: FusedProblem) -> list[GemmConfig]:
-    tiles = ((128, 128), (64, 128)) if problem.spec(128).promote else ((128, 256), (128, 128), (64, 128))
-    pairs = [gemm_sm100.Config(tiles[0], cluster=_DOWN, pair=True)] * (not problem.gather)
+    tiles = [(128, 128), (64, 128)] if problem.spec(128).promote else [(128, 256), (128, 128), (64, 128)]
+    if problem.out.element_bytes == 1:
+        tiles = [(rows, 128 * problem.halves) for rows in (128, 64)]
+    is_large = problem.ragged is None and tiles[0][1] == 256
+    pairs = [gemm_sm100.Config(tiles[0], cluster=_DOWN, pair=True, clc=is_large)] * (not problem.gather)
     return [*pairs, *map(gemm_sm100.Config, tiles)]
 
 

@@ -27,7 +27,8 @@ _EXPOSED = 0.1  # the fraction of the other bounds' times that is added to the l
 _SPLITS = (1, 2, 4, 8, 16, 32, 64)
 
 MENU = (
-    *(Config((128, columns), cluster=(2, 1), pair=True) for columns in (256, 192, 128, 64)),
+    # The widest tiles take the products of many waves, for which QuACK and CUTLASS use CLC by default.
+    *(Config((128, columns), cluster=(2, 1), pair=True, clc=columns > 128) for columns in (256, 192, 128, 64)),
     Config((128, 128)),
     Config((128, 64), cluster=(1, 2)),
     Config((64, 64)),
