@@ -3,7 +3,7 @@
 python benchmarks/fit_fused_model.py time timings.jsonl   # on the GPU; adds a line for each product
 python benchmarks/fit_fused_model.py fit timings.jsonl    # anywhere; prints rates for ops/gemm/fused/_menu.py
 
-The present rates were fitted to timings/fused_h100.jsonl.
+timings/fused_h100.jsonl is such a file.
 """
 
 import dataclasses

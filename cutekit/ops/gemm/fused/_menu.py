@@ -20,17 +20,17 @@ _Hopper = gemm_sm90.Config
 class Rates(NamedTuple):
     """In microseconds, or fractions. A step is 128 bytes along K."""
 
-    launch: float = 2.63
-    mma: float = 1.26e-5  # for each accumulator in each step, at the power limit
-    line: float = 1.08e-3  # added for each 128 bytes that an SM requests
-    tile: float = 0.163  # for each tile
-    store: float = 1.24e-5  # for each accumulator of a finished tile
-    pingpong: float = 0.0766  # fraction of that which ping-pong does not hide
-    delivery: float = 1.23e-3  # for each 128 bytes that arrive in one SM
-    memory: float = 3.05e-7  # for each byte of DRAM traffic
-    shallow: float = 0.0441  # fraction by which DRAM is slower when a stage is only one step deep
-    wide: float = 0.0234  # the same for each 128 columns of a tile, since wide tiles leave a longer tail
-    blend: float = 4.7  # The time is a p-norm of the bounds, with this p.
+    launch: float = 3.28
+    mma: float = 2.36e-5  # for each accumulator in each step, at the power limit
+    line: float = 2.46e-4  # added for each 128 bytes that an SM requests
+    tile: float = 0.515  # for each tile
+    store: float = 2.2e-5  # for each accumulator of a finished tile
+    pingpong: float = 0.0673  # fraction of that which ping-pong does not hide
+    delivery: float = 1.61e-3  # for each 128 bytes that arrive in one SM
+    memory: float = 3.15e-7  # for each byte of DRAM traffic
+    shallow: float = 0.0543  # fraction by which DRAM is slower when a stage is only one step deep
+    wide: float = 0.0217  # the same for each 128 columns of a tile, since wide tiles leave a longer tail
+    blend: float = 4.66  # The time is a p-norm of the bounds, with this p.
 
 
 RATES = Rates()
