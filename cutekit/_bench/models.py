@@ -104,7 +104,7 @@ def case(group: str, name: str, fp8: str | None = None, batch: int | None = None
         make_inputs=steps,
         contenders={name: functools.partial(lambda i, *steps: steps[i](), i) for i, name in enumerate(names)},
         error=lambda logits, ours, stock, *_: relative_error(logits, stock().double()),
-        tolerance=0.3 if fp8 else 0.1,  # Random layers magnify rounding fivefold, and it changes some tokens' experts.
+        tolerance=0.3 if fp8 else 0.1,  # Random layers magnify rounding, and it changes some tokens' experts.
         rotates=False,
     )
 
