@@ -4,7 +4,6 @@ An operator names its operands and says how to prepare a `Call`. Whatever depend
 alignment is worked out once and cached, so that a later call only allocates its outputs and passes addresses.
 """
 
-import copy
 import itertools
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -91,9 +90,9 @@ class Call:
     With `substitute`, nothing else happens here: the call runs on the operands that it returns, such as aligned copies,
     and with `options` if those are given.
     `is_current` is asked before each reuse, by a call that depends on one of torch's global settings.
-    `resize` is a shortcut past the checks. It gives the call for a first operand of another shape, which is contiguous
-    and has the same rank and last extent, or None if it cannot. Only the launches and the new outputs may differ,
-    and the caller must have given no output.
+    `resize` is a shortcut past the checks. It takes the operator's `resizable` operands, with other shapes and strides
+    but the same ranks and last extents, and gives their call, or None if it cannot. Only the launches and the new
+    outputs may differ, and the caller must have given no output.
     """
 
     launches: Sequence[Launch] = ()
@@ -102,7 +101,7 @@ class Call:
     mutated: Sequence[str] = ()
     substitute: Callable[[Any], Any] | None = None
     is_current: Callable[[], bool] | None = None
-    resize: "Callable[[torch.Size], Call | None] | None" = None
+    resize: "Callable[..., Call | None] | None" = None
     options: Hashable = None
 
 
@@ -142,7 +141,7 @@ class Operator:
     `operands` is a named tuple type. Those of `outputs` that the caller gives may overlap no other operand, except
     that they may be the very same view as one of `in_place`. The methods take the tensors in the operands' order,
     with None for any that is absent; `numbers`, which go to the kernel as they are; and hashable `options`.
-    Both return the tensors with the new outputs among them.
+    Both return the tensors with the new outputs among them. `Call.resize` takes the first `resizable` operands.
     """
 
     def __init__(
@@ -151,10 +150,12 @@ class Operator:
         prepare: Callable[[Any, Any, Target], Call],
         outputs: Sequence[str] = (),
         in_place: Sequence[str] = (),
+        resizable: int = 1,
     ) -> None:
         self.operands, self.prepare, self.outputs, self.in_place = operands, prepare, outputs, in_place
+        self.resizable = resizable
         self._cache: dict[Hashable, list[_Prepared]] = {}
-        self._resizable: dict[Hashable, list[_Prepared]] = {}
+        self._families: dict[Hashable, list[_Prepared]] = {}
         self._cached = 0
 
     def repeat(self, tensors: Sequence[Any], numbers: Sequence[Any], options: Hashable) -> Sequence[Any] | None:
@@ -178,13 +179,13 @@ class Operator:
             prepared = _Prepared(self, self.operands(*tensors), options)
             self._remember(key, prepared)
             if prepared.resize:
-                self._resizable.setdefault(_without_first_shape(key), []).append(prepared)
+                self._families.setdefault(self._family(key), []).append(prepared)
         return prepared.run(tensors, addresses, numbers)
 
     def forget(self) -> None:
         """Empties the cache."""
         self._cache.clear()
-        self._resizable.clear()
+        self._families.clear()
         self._cached = 0
 
     def _remember(self, key: Hashable, prepared: "_Prepared") -> None:
@@ -216,15 +217,16 @@ class Operator:
             else:
                 if (prepared.is_direct or not is_direct) and (prepared.is_current is None or prepared.is_current()):
                     return key, addresses, prepared
-        for model in self._resizable.get(_without_first_shape(key), ()):
+        for model in self._families.get(self._family(key), ()):
             if (model.is_direct or not is_direct) and (resized := model.resized(tensors)):
                 self._remember(key, resized)
                 return key, addresses, resized
         return key, addresses, None
 
-
-def _without_first_shape(key: tuple[Any, ...]) -> Hashable:
-    return key[:5] + key[6:]
+    def _family(self, key: tuple[Any, ...]) -> Hashable:
+        """The key without the resizable operands' shapes. It has four entries, and then three for each operand."""
+        end = 4 + 3 * self.resizable
+        return key[:4] + key[6:end:3] + key[end:]
 
 
 class _Prepared:
@@ -253,7 +255,7 @@ class _Prepared:
         self._fills = [(at(name), value) for name, value in call.fills.items()]
         self._load(call, tensors)
         self.resize = call.resize
-        self._matches_any_shape: Any = self.resize and _guard(tensors[0], any_shape=True)
+        self._match_any_shape = [_guard(x, any_shape=True) for x in tensors[: owner.resizable * bool(call.resize)]]
 
     def _load(self, call: Call, tensors: Sequence[Any]) -> None:
         names = self._owner.operands._fields
@@ -261,16 +263,22 @@ class _Prepared:
         self._starts = [launch.load(self._target, names) for launch in call.launches]
 
     def resized(self, tensors: Sequence[Any]) -> "_Prepared | None":
-        """The call for tensors that differ from this one's only in the first's leading extents, if these are such."""
-        first, (_, *others) = tensors[0], self.guards
-        guards = [(0, self._matches_any_shape, first.element_size(), first.numel() * first.element_size()), *others]
-        for index, matches, size, span in guards:
-            if not matches(x := tensors[index]) or x.untyped_storage().nbytes() < x.storage_offset() * size + span:
-                return None
-        if not (first.is_contiguous() and self.resize and (call := self.resize(first.shape))):
+        """The call for tensors that differ from this one's only as `Call.resize` allows, if these are such."""
+        count, guards = len(self._match_any_shape), []
+        if not all(map(operator.call, self._match_any_shape, tensors)):
             return None
-        resized = copy.copy(self)
-        resized.guards, resized.verified = [(0, _guard(first), *guards[0][2:]), *others], [-1] * len(tensors)
+        for index, matches, size, span in self.guards:
+            if index < count:
+                matches, span = _guard(tensors[index]), span_bytes(tensors[index])
+            elif not matches(tensors[index]):
+                return None
+            if tensors[index].untyped_storage().nbytes() < tensors[index].storage_offset() * size + span:
+                return None
+            guards.append((index, matches, size, span))
+        if not (self.resize and (call := self.resize(*tensors[:count]))):
+            return None
+        resized = object.__new__(_Prepared)  # `copy.copy` would take ten times as long.
+        vars(resized).update(vars(self), guards=guards, verified=[-1] * len(tensors))
         resized._load(call, tensors)
         return resized
 

@@ -3,39 +3,11 @@
 import random
 
 import pytest
-import torch
-import tvm_ffi
+from recorder import Recorder, empty
 
 import cutekit
 from cutekit.ops.gemm import _choice
-from cutekit.runtime import Target, use_target
-
-
-class Recorder(Target):
-    """Notes each launch. `prepared` counts the calls that took the whole path."""
-
-    def __init__(self, arch):
-        super().__init__(torch.device("cpu"), arch, 132, "any")
-        self.last, self.prepared = None, 0
-
-    def foresee(self, *_):
-        self.prepared += 1
-
-    def load(self, kernel):
-        return kernel
-
-    def launch_with_workspace(self, kernel, tensors, args, size):
-        out = tensors[2]
-        addresses = ["out" if address == out.data_ptr() else address for address in args[:-1]]
-        self.last = kernel, addresses, plain(args[-1]), size, out.shape, out.stride(), out.dtype
-
-
-def plain(value):
-    return [plain(part) for part in value] if isinstance(value, tvm_ffi.Array) else value
-
-
-def empty(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype)
+from cutekit.runtime import use_target
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])

@@ -2,9 +2,11 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from cutekit._kernels.attention.combine import COMBINING_WARPS, Partials
 from cutekit._kernels.attention.config import Config
@@ -14,8 +16,9 @@ from cutekit._kernels.attention.operands import Operands
 from cutekit._kernels.attention.scheduler import Schedule
 from cutekit._kernels.attention.sequences import slot_count
 from cutekit._kernels.attention.splits import Splitting
+from cutekit.device.ptx import ELEMENT_BYTES
 from cutekit.device.tma import EVICT_FIRST, EVICT_NORMAL, MapExtents
-from cutekit.ops._call_path import Call, Launch, Operator
+from cutekit.ops._call_path import Call, Launch, NewTensor, Operator
 from cutekit.ops.attention import _views
 from cutekit.ops.attention._checks import DESCALES, MAX_COUNT, OUT_TYPES, Problem, check
 from cutekit.ops.attention._choice import Choice, Hints, choose
@@ -37,9 +40,7 @@ class Options(NamedTuple):
 
 def _prepare(inputs: Operands, options: Options, target: Target) -> Call:
     problem = check(inputs)
-    new = {"out": _views.new(problem.out_shape, OUT_TYPES[problem.dtype])}
-    if options.return_lse:
-        new["lse"] = _views.new(problem.lse_shape, torch.float32)
+    new = _new_outputs(problem, options)
     is_empty = 0 in (inputs.q.numel(), problem.batch)
     if is_empty or 0 in (inputs.k.numel(), problem.keys):
         if not is_empty and options.return_lse and inputs.sinks is not None:
@@ -56,7 +57,40 @@ def _prepare(inputs: Operands, options: Options, target: Target) -> Call:
         return Call(substitute=functools.partial(_views.repacked, names=names))
     choice = options.choice or choose(problem, options.hints, target.sm_count, target.family)
     out = new["out"] if inputs.out is None else inputs.out
-    return Call([_launch(inputs._replace(out=out), problem, options.hints, choice, target.sm_count)], new)
+    launch = _launch(inputs._replace(out=out), problem, options.hints, choice, target.sm_count)
+    can_resize = inputs.out is None and inputs.page_table is None
+    return Call([launch], new, resize=_resizer(inputs, problem, options, target) if can_resize else None)
+
+
+def _new_outputs(problem: Problem, options: Options) -> dict[str, NewTensor]:
+    new = {"out": _views.new(problem.out_shape, OUT_TYPES[problem.dtype])}
+    if options.return_lse:
+        new["lse"] = _views.new(problem.lse_shape, torch.float32)
+    return new
+
+
+def _resizer(inputs: Operands, first: Problem, options: Options, target: Target) -> Callable[..., Call | None]:
+    """`Call.resize`, for other lengths and strides, as a cache that grows has at each step."""
+    # Meta tensors stand for the other operands, so that the cache keeps no memory alive.
+    rest = [
+        x if x is None else torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in inputs[3:-2]
+    ]
+    fixed = [(x.shape[:-3], x.shape[-2]) for x in inputs[:3]]
+
+    def resize(q: Tensor, k: Tensor, v: Tensor) -> Call | None:
+        shapes = q.shape, k.shape, v.shape
+        queries, keys, values = (shape[-3] for shape in shapes)
+        if not (queries and keys == values > 0 and [(x[:-3], x[-2]) for x in shapes] == fixed):
+            return None
+        if not all(map(_views.is_loadable, (q, k, v))):
+            return None
+        problem = first._replace(queries=queries, keys=keys)
+        new = _new_outputs(problem, options)
+        choice = options.choice or choose(problem, options.hints, target.sm_count, target.family)
+        tensors = Operands._make((q, k, v, *rest, new["out"], None))
+        return Call([_launch(tensors, problem, options.hints, choice, target.sm_count)], new)
+
+    return resize
 
 
 def _with_one_unused_key(inputs: Operands) -> Operands:
@@ -70,14 +104,16 @@ def _with_one_unused_key(inputs: Operands) -> Operands:
 def _launch(tensors: Operands, problem: Problem, hints: Hints, choice: Choice, sm_count: int) -> Launch:
     kernel, p = kernel_of(choice.config), problem
     config = kernel.config  # the copy that already holds its plans
-    q, k, v, out = (_views.geometry_of(getattr(tensors, name), p.batch) for name in ("q", "k", "v", "out"))
-    clips_keys = p.clips_keys
-    modes, addressings = zip(
-        q.by_group(p.group, p.packed_queries), k.by_head(clips_keys), v.by_head(clips_keys),
-        out.by_group(p.group, p.packed_queries), strict=True,
-    )  # fmt: skip
+    q, k, v, out = tensors.q, tensors.k, tensors.v, tensors.out
+    by_group, by_head = (p.batch, p.group, p.packed_queries), (p.batch, None, p.clips_keys)
+    maps, addressings, steps = zip(
+        _mapped(config.query_load.plan, q.shape, q.stride(), *by_group),
+        _mapped(config.cache_plans[0], k.shape, k.stride(), *by_head),
+        _mapped(config.cache_plans[1], v.shape, v.stride(), *by_head),
+        _mapped(config.out_plan, out.shape, out.stride() if isinstance(out, Tensor) else out.strides, *by_group),
+        strict=True,
+    )
     schedule = _schedule(tensors, p, hints, choice, addressings)
-    maps = list(map(_views.extents, (config.query_load.plan, *config.cache_plans, config.out_plan), modes))
 
     blocks = config.pretranspose * schedule.key_slots * p.kv_heads * (1 if p.packed_keys else p.batch)
     slots, slot_rows = 2 * schedule.splitting.target, schedule.splitting.slot_rows
@@ -92,10 +128,18 @@ def _launch(tensors: Operands, problem: Problem, hints: Hints, choice: Choice, s
         _views.sink_kind(tensors.sinks),
         p.page_size, tensors.page_table.stride(0) if p.page_size and p.batch > 1 else 0,
         EVICT_FIRST if is_read_once else EVICT_NORMAL,
-        tuple(stride for _, stride in out.modes[:3]), _views.lse_strides(p),
+        steps[3], _views.lse_strides(p),
         partials_offset, counter_offset if has_counter else -1,
     ])  # fmt: skip
     return Launch(kernel, params, counter_offset + 4 * has_counter)
+
+
+@functools.lru_cache(maxsize=256)
+def _mapped(plan: Any, shape: Any, strides: Any, batch: int, group: int | None, clips: bool) -> tuple[Any, ...]:
+    """A tensor's extents, its addressing, and its strides by batch, position and head. K and V have no `group`."""
+    geometry = _views.geometry(shape, strides, ELEMENT_BYTES[plan.dtype], batch)
+    modes, addressing = geometry.by_head(clips) if group is None else geometry.by_group(group, clips)
+    return _views.extents(plan, modes), addressing, tuple([stride for _, stride in geometry.modes[:3]])
 
 
 def _transposed_extents(config: Config, blocks: int) -> MapExtents:
@@ -142,4 +186,4 @@ def _schedule(tensors: Any, problem: Problem, hints: Hints, choice: Choice, addr
     ])  # fmt: skip
 
 
-ATTENTION = Operator(Operands, _prepare, outputs=["out"])
+ATTENTION = Operator(Operands, _prepare, outputs=["out"], resizable=3)

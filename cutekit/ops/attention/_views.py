@@ -62,7 +62,6 @@ def geometry_of(x: Any, batch: int) -> Geometry:
     return geometry(x.shape, x.stride() if isinstance(x, Tensor) else x.strides, x.dtype.itemsize, batch)
 
 
-@functools.lru_cache(maxsize=1024)
 def extents(plan: Any, modes: Modes) -> MapExtents:
     """Checks a tensor against a plan.
 

@@ -28,7 +28,7 @@ def can_resize(problem: Problem, tensors: Any) -> bool:
     return is_plain and is_matrix and tensors.b.dim() == 2 and tensors.a.is_contiguous()
 
 
-def resizer(problem: Problem, dtype: torch.dtype, target: Target) -> Callable[[torch.Size], Call | None]:
+def resizer(problem: Problem, dtype: torch.dtype, target: Target) -> Callable[..., Call | None]:
     """`Call.resize`, which gives what `select` would."""
     choose = heuristics.chooser(problem, target)
 
@@ -37,9 +37,9 @@ def resizer(problem: Problem, dtype: torch.dtype, target: Target) -> Callable[[t
         seen = problem.transposed() if config.swap else problem
         return Launcher(seen, heuristics.kernel_for(seen, config), target.occupancy)
 
-    def resize(shape: torch.Size) -> Call | None:
-        rows = shape[:-1]
-        if not 1 < (m := rows.numel()) <= MAX_EXTENT:
+    def resize(a: torch.Tensor) -> Call | None:
+        rows = a.shape[:-1]
+        if not (1 < (m := rows.numel()) <= MAX_EXTENT and a.is_contiguous()):
             return None
         own = launcher(config := choose(m))
         params = own.params(config, problem.n, m) if config.swap else own.params(config, m, problem.n)

@@ -29,9 +29,9 @@ def resizer(problem: FusedProblem, first: Launch, dtype: torch.dtype, target: Ta
         resized = dataclasses.replace(problem, m=m)
         return min(menu(), key=lambda config: _menu.estimate(resized, config, occupancy).microseconds)
 
-    def resize(shape: torch.Size) -> Call | None:
-        rows = shape[:-1]
-        if not 1 < (m := rows.numel()) <= MAX_EXTENT:
+    def resize(a: torch.Tensor) -> Call | None:
+        rows = a.shape[:-1]
+        if not (1 < (m := rows.numel()) <= MAX_EXTENT and a.is_contiguous()):
             return None
         own = launcher(config := choose(_menu.nominal_rows(m)))
         gemm, workspace_bytes = own.params(config, m, problem.n)
