@@ -1,9 +1,12 @@
+import collections
+import gc
 import os
 
 import pytest
 
 # The simulator multiplies many small matrices, and threads of parallel test workers would only fight over the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+gc.set_threshold(50_000)  # Tracing makes so many objects that collections would take a tenth of the time.
 
 ARCHS = {"sm90": "sm_90a", "sm100": "sm_100a"}
 
@@ -18,6 +21,18 @@ def card():
         return None
     arch = "sm_{}{}a".format(*torch.cuda.get_device_capability())
     return ARCHITECTURES[arch].family if arch in ARCHITECTURES else arch
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a sweep that is marked `sample(n)`, every nth case runs by default. The others are slow, except on a card."""
+    seen = collections.Counter()
+    for item in items:
+        sample = item.get_closest_marker("sample")
+        if sample and not any(map(item.get_closest_marker, ("slow", *ARCHS))):
+            if seen[item.function] % sample.args[0]:
+                item.add_marker(pytest.mark.slow)
+            seen[item.function] += 1
 
 
 def pytest_runtest_setup(item):

@@ -52,6 +52,7 @@ def test_ragged_edges_odd_tile_counts_and_wrapped_rings(device, config):
 
 
 @pytest.mark.parametrize("config", [config for config in MENU if config.tile[1] != 192], ids=name)
+@pytest.mark.sample(4)
 def test_block_scales_on_wrapped_rings(device, config):
     m, n = three_ragged_tiles(config)
     with one_cluster(device, config, seed=5):
@@ -73,6 +74,7 @@ def test_promotion_with_row_scales_c_and_unaligned_rows(device):
     [(Config((128, 192), **PAIR), torch.bfloat16), (FIVE_SMALL_STAGES, torch.float16)],
     ids=["pair-bfloat16", "small-float16"],
 )
+@pytest.mark.sample(4)
 def test_every_major(device, config, dtype, majors):
     check(*operands(136, 200, 136, device, dtype, majors), config=config)
 

@@ -24,6 +24,7 @@ CONFIGS = [
 
 
 @pytest.mark.parametrize("config", CONFIGS, ids=str)
+@pytest.mark.sample(2)
 def test_ragged_edges_odd_tile_counts_and_wrapped_rings(device, config):
     m, n = (20, 392) if config.swap else (392, 520)
     check(*operands(m, n, 424, device), config=config)
@@ -32,6 +33,7 @@ def test_ragged_edges_odd_tile_counts_and_wrapped_rings(device, config):
 
 @pytest.mark.parametrize("majors", ["kk", "kn", "mk", "mn"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.sample(3)
 def test_every_major_and_type(device, dtype, majors):
     check(*operands(264, 200, 136, device, dtype, majors), config=Config((128, 128), cluster=(2, 1)))
 
@@ -52,6 +54,7 @@ def test_narrow_swizzles_along_n(device, columns):
     ],
     ids=str,
 )
+@pytest.mark.sample(2)
 def test_split_k_is_right_and_repeats_bit_for_bit(device, config):
     a, b = operands(12 if config.swap else 136, 264, 776, device)
     first = check(a, b, config=config)
@@ -67,6 +70,7 @@ def test_only_the_last_wave_is_split(device):
 
 @pytest.mark.parametrize("k", [40, 200, 712])
 @pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.sample(2)
 def test_tiles_wait_to_be_stored_under_the_next_ones(device, out_dtype, k):
     """Each CTA has two whole tiles or more, with fewer steps than pieces to store or more, and some a split one."""
     a, b = operands(128 * (2 * target_for(device).sm_count + 1) - 20, 184, k, device)
@@ -82,6 +86,7 @@ def test_tiles_wait_to_be_stored_under_the_next_ones(device, out_dtype, k):
     ],
     ids=str,
 )
+@pytest.mark.sample(3)
 def test_tma_stores_a_swapped_tile_inside_its_view(device, config):
     n = config.tile[0] * (target_for(device).sm_count + 1) - 24
     a, b = operands(333, n, 200, device)

@@ -28,6 +28,7 @@ def batches(batch, m, n, k, dtype, device, majors="kn"):
 @pytest.mark.parametrize(
     "case", [(16, 16, 16, F16), (64, 64, 64, BF16), (24, 40, 56, F16), (16, 16, 16, F32), (9, 20, 30, F64)], ids=str
 )
+@pytest.mark.sample(3)
 def test_small_batches(device, case):
     a, b = batches(5, *case, device)
     assert isinstance(cutekit.explain_gemm(a, b).config, Config)
@@ -51,11 +52,13 @@ def test_small_batches(device, case):
     ],
     ids=str,
 )
+@pytest.mark.sample(3)
 def test_any_extents_and_majors(device, case, majors):
     check(*batches(5, *case, device, majors))
 
 
 @pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+@pytest.mark.sample(3)
 def test_wide_types_in_many_tiles_and_steps(device, dtype):
     a, b = batches(1, 70, 100, 200, dtype, device)
     check(a[0], b[0])

@@ -79,6 +79,7 @@ PRODUCTS = [  # the types of a, b and c; the warps; K; the majors; and the instr
 
 @hopper
 @pytest.mark.parametrize("case", PRODUCTS, ids=lambda case: str(case[:-1]))
+@pytest.mark.sample(2)
 def test_mma_picks_an_instruction(device, case):
     *dtypes, warps, k, majors, instruction = case
 

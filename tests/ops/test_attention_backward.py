@@ -23,6 +23,7 @@ def name(config):
 @pytest.mark.parametrize(
     "config", [pytest.param(x, marks=[pytest.mark.slow] * (i not in (1, 6))) for i, x in enumerate(TILES)], ids=name
 )
+@pytest.mark.sample(2)
 def test_every_kernel_is_right_and_keeps_its_tiles_in_registers(device, config):
     sizes = 1, config.block + 9, config.keys + 30, 1, 1, config.head_size, config.value_size
     assert_gradients(*random_qkv(device, BF16, *sizes), causal=True, softcap=2.0 * config.softcap)
@@ -30,6 +31,7 @@ def test_every_kernel_is_right_and_keeps_its_tiles_in_registers(device, config):
 
 
 @pytest.mark.parametrize(("lengths", "window"), [((40, 300), (20, 0)), ((300, 140), (130, 9))], ids=str)
+@pytest.mark.sample(2)
 def test_windows_leave_some_keys_and_queries_without_a_gradient(device, lengths, window):
     assert_gradients(*random_qkv(device, BF16, 1, *lengths, 1, 1, 128), window_size=window)
 

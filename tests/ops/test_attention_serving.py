@@ -55,6 +55,7 @@ def test_lengths_outside_the_cache_are_clamped(device):
 
 
 @pytest.mark.parametrize("page_size", [16, 48, slow(256), slow(1)])
+@pytest.mark.sample(2)
 def test_shuffled_pages(device, page_size):
     lengths = [150, 0, 17] if page_size == 1 else [530, 0, 17]
     q, k, v = random_qkv(device, BF16, 3, 2, lengths[0], 2, 2, 64)
@@ -125,6 +126,7 @@ def test_sinks(device, dtype):
     ("dtype", "size", "value_size"),
     [(BF16, 8, 8), (BF16, 80, 72), slow(BF16, 192, 128), (BF16, 64, 136), (FP8, 72, 72)],
 )
+@pytest.mark.sample(4)
 def test_head_sizes(device, dtype, size, value_size):
     check(*random_qkv(device, dtype, 1, 2, 900, 1, 1, size, value_size), causal=True)
 

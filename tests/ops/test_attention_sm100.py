@@ -43,6 +43,7 @@ def rising(q, k):
 
 
 @pytest.mark.parametrize("config", tiles("bfloat16-128-256x128", "float8_e4m3fn-128-128x128"))
+@pytest.mark.sample(2)
 def test_every_kernel_on_ragged_tiles_whose_output_must_be_rescaled(config):
     with checked(config, seeds=3):
         sizes = config.rows + 5, 3 * config.block + 41, 2, 1, config.head_size, config.value_size

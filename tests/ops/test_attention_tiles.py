@@ -36,6 +36,7 @@ def is_slow(config):
 @pytest.mark.parametrize(
     "config", [pytest.param(x, marks=[pytest.mark.slow] * is_slow(x)) for x in TILES], ids=kernel_name
 )
+@pytest.mark.sample(3)
 def test_every_kernel_is_right_and_keeps_its_tiles_in_registers(device, config):
     sizes = 1, config.rows - 3, 2 * config.block + 41, 1, 1, config.head_size, config.value_size
     q, k, v = random_qkv(device, getattr(torch, config.dtype), *sizes)

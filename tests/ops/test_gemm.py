@@ -8,6 +8,8 @@ from products import TOLERANCE, check, error, normal, operands, reference
 
 import cutekit
 
+pytestmark = pytest.mark.slow_on("sm100")
+
 
 @pytest.mark.parametrize(
     "shape",
@@ -20,7 +22,7 @@ def test_contiguous_operands_of_any_extents(device, shape):
 
 
 @pytest.mark.parametrize("majors", ["kn", "mk", "mn"])
-@pytest.mark.slow_on("sm100")
+@pytest.mark.sample(3)
 def test_majors_in_float16(device, majors):
     check(*operands(200, 264, 136, device, torch.float16, majors))
 
@@ -69,7 +71,6 @@ def test_nothing_outside_an_output_view_changes(device, name):
     ids=str,
 )
 @pytest.mark.parametrize("m", [1, 136])
-@pytest.mark.slow_on("sm100")
 def test_batches_broadcast(device, a_batch, b_batch, m):
     check(normal(*a_batch, m, 40, device=device), normal(*b_batch, 136, 40, device=device).mT)
 
@@ -80,7 +81,6 @@ def test_permuted_batches_need_no_copy(device):
     check(q, k.mT)
 
 
-@pytest.mark.slow_on("sm100")
 def test_vectors_as_in_matmul(device):
     matrix, vector = normal(136, 136, device=device), normal(136, device=device)
     for a, b in ((matrix, vector), (vector, matrix.T)):
@@ -103,7 +103,7 @@ def test_k_of_zero_leaves_the_epilogue(device):
 
 
 @pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh", "silu"])
-@pytest.mark.slow_on("sm100")
+@pytest.mark.sample(2)
 def test_activations_in_float32(device, activation):
     a, b = operands(200, 264, 72, device)
     check(a, b, alpha=0.25, bias=normal(264, device=device), activation=activation, out_dtype=torch.float32)
@@ -135,7 +135,6 @@ def test_nan_reaches_only_its_own_row(device):
     assert result[7].isnan().all() and result.isnan().sum() == 264
 
 
-@pytest.mark.slow_on("sm100")
 def test_users_functions_are_not_mistaken_for_each_other(device):
     from cutlass import cute
 

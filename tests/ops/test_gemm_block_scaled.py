@@ -57,6 +57,7 @@ EVERY = [(recipe, config) for recipe in BLOCKS for config in (*(config for _, co
     ("recipe", "config"),
     [pytest.param(*case, marks=[] if case in QUICK else slow, id=f"{case[0]}-{name(case[1])}") for case in EVERY],
 )
+@pytest.mark.sample(2)
 def test_ragged_edges_odd_tile_counts_and_wrapped_rings(device, recipe, config):
     """K ends inside an atom of scales. The tiles run along N, so some of 64 or 192 columns begin inside an atom too."""
     rows, columns = (extent * ctas for extent, ctas in zip(config.tile, config.cluster, strict=True))

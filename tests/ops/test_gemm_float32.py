@@ -40,6 +40,7 @@ def selection(target, m, n, k, majors="kn", **given):
 
 
 @pytest.mark.parametrize("splits", [1, 5])
+@pytest.mark.sample(3)
 def test_ragged_extents(device, splits):
     check(*pair(70, 100, 150, device), config=config(device, splits=splits))
 

@@ -4,6 +4,7 @@ from products import check, error, normal, operands, reference
 
 import cutekit
 
+pytestmark = pytest.mark.slow_on("sm100")
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
@@ -18,6 +19,7 @@ def block_scales(m, n, k, device):
 
 
 @pytest.mark.parametrize("types", [(E4M3, E4M3), (E5M2, E4M3), (E4M3, E5M2)], ids=str)
+@pytest.mark.sample(3)
 def test_scales_per_tensor(device, types):
     a, b = operands(200, 264, 400, device, types[0], b_dtype=types[1])
     check(a, b, scale_a=scales(device=device), scale_b=0.5)
@@ -44,7 +46,6 @@ def test_scales_per_row_in_any_strides_with_an_epilogue(device, shape):
     [(200, 264, 128), (200, 264, 256), (200, 128, 384), (200, 264, 640), (512, 136, 1368), (9, 264, 2000)],
     ids=str,
 )
-@pytest.mark.slow_on("sm100")
 def test_scales_per_block(device, shape):
     check(*operands(*shape, device, E4M3), **block_scales(*shape, device))
 
@@ -60,7 +61,7 @@ def test_block_scales_in_any_strides(device):
 
 @pytest.mark.parametrize("splits", [1, 3])
 @pytest.mark.parametrize(("pitch", "offset"), [(204, 0), (204, 1), (203, 0)])
-@pytest.mark.slow_on("sm100")
+@pytest.mark.sample(3)
 def test_scales_that_are_contiguous_along_m_arrive_the_same_in_bulk(device, pitch, offset, splits):
     """Only the first tile, and only with the first layout, has a whole aligned run of them."""
     a, b = operands(200, 264, 640, device, E4M3)
@@ -77,7 +78,6 @@ def test_a_thousand_and_one_blocks(device):
     check(*operands(*shape, device, E4M3), **block_scales(*shape, device))
 
 
-@pytest.mark.slow_on("sm100")
 def test_many_row_scales(device):
     a, b = operands(8352, 16, 32, device, E4M3)
     check(a, b, scale_a=scales(8352, 1, device=device), scale_b=scales(1, 16, device=device))
@@ -109,6 +109,7 @@ def test_long_positive_sums_are_accurate_unless_opted_out():
 
 
 @pytest.mark.parametrize("columns", [192, 208])
+@pytest.mark.sample(2)
 def test_tiles_that_straddle_blocks_of_scales(device, columns):
     a, b = operands(136, 648, 256, device, E4M3)
     kind = type(cutekit.explain_gemm(a, b).config)
@@ -146,7 +147,7 @@ def test_a_scale_for_each_row_of_both_operands_adds_into_float32(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e8m0fnu], ids=str)
-@pytest.mark.slow_on("sm100")
+@pytest.mark.sample(2)
 def test_scales_as_checkpoints_hold_them(device, dtype):
     a, b = operands(200, 264, 400, device, E4M3)
     narrow = {name: x.to(dtype) for name, x in block_scales(200, 264, 400, device).items()}

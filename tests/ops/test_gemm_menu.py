@@ -62,6 +62,7 @@ def test_every_candidate_can_launch_within_the_stated_workspace(shape, sm_count)
     ],
     ids=str,
 )
+@pytest.mark.sample(2)
 def test_no_hopper_kernel_spills(size, config):
     takes_block_scales = _sm90._is_narrow(config) or not config.swap
     p = problem(512, 512, 512) if size == 2 else problem(512, 512, 512, E4M3, block_scaled=takes_block_scales)

@@ -153,6 +153,7 @@ def doubled(x):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.sample(2)
 def test_compile_with_no_graph_break(device, dynamic):
     a, b = operands(136, 152, 144, device)
     bias, config = normal(152, device=device), cutekit.explain_gemm(a, b).config

@@ -44,6 +44,7 @@ def check(x, granularity, dtype=E4M3, transpose=False):
 
 
 @pytest.mark.parametrize("granularity", GROUPS)
+@pytest.mark.sample(2)
 def test_every_granularity(device, granularity):
     check(uneven(136, 264, device=device), granularity)
 

@@ -44,6 +44,7 @@ def stream():
         pytest.param(True, (128, 128), (2, 2), "CLC", torch.float8_e4m3fn, (False, True), id="128 rows of two, FP8"),
     ],
 )
+@pytest.mark.sample(3)
 def test_nvidias_blackwell_gemm_is_right_unmodified(two_ctas, tile, cluster, scheduler, dtype, column_majors):
     nvidia = pytest.importorskip(f"{KERNELS}.sm100_persistent_impl")
     kind = nvidia.PersistentTileSchedulerType[scheduler]
