@@ -23,8 +23,7 @@ def card():
     return ARCHITECTURES[arch].family if arch in ARCHITECTURES else arch
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def mark_unsampled_as_slow(items):
     """Of a sweep that is marked `sample(n)`, every nth case runs by default. The others are slow, except on a card."""
     seen = collections.Counter()
     for item in items:
@@ -57,6 +56,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", params, indirect=True)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """An `only` marker on one parameter of a test narrows `device` for that parameter."""
 
@@ -65,6 +65,7 @@ def pytest_collection_modifyitems(items):
         return not only or "device" not in item.fixturenames or item.callspec.params["device"] in only.args
 
     items[:] = filter(is_covered, items)
+    mark_unsampled_as_slow(items)
 
 
 @pytest.fixture
