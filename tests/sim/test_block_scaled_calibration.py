@@ -97,7 +97,7 @@ def arrivals(barriers, stages, accumulators):
     return {kind: {next(counts) for _ in range(size)} for kind, size in sizes.items()} | {"free": set(counts)}
 
 
-QUICK = [("nvfp4", Config((128, 256), **PAIR)), ("mxfp8", Config((128, 192)))]
+QUICK = [("nvfp4", Config((128, 256), **PAIR)), ("mxfp8", Config((128, 192))), ("mxfp4", Config((128, 64)))]
 SHAPES = [
     *(Config((128, n), **pair) for n in (64, 128, 192, 256) for pair in ({}, PAIR)),
     Config((128, 192), cluster=(2, 2)),

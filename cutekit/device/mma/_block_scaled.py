@@ -17,7 +17,7 @@ _ELEMENT_CODES = {"float8_e4m3fn": 0, "float8_e5m2": 1, "uint8": 1}
 # By whether the operands are FP4, and the scales' type: the instruction, and the scales in a row that it reads.
 _KINDS = {
     (False, "float8_e8m0fnu"): ("mxf8f6f4.block_scale.block32", 1),
-    (True, "float8_e8m0fnu"): ("mxf4.block_scale.block32", 2),
+    (True, "float8_e8m0fnu"): ("mxf4nvf4.block_scale.block32", 2),
     (True, "float8_e4m3fn"): ("mxf4nvf4.block_scale.block16", 4),
 }
 _UNSWIZZLED = 128 >> 4 | 1 << 14  # a descriptor's high word: groups of 8 rows lie 128 bytes apart
