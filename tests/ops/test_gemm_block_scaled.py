@@ -185,6 +185,7 @@ def test_groups_that_start_anywhere(device, recipe, config, layout):
     expected = grouped_reference(left, right.mT * factors[:, None, None], offsets)
     chosen, replaced = cutekit.ops.gemm.fused.preview(cutekit.runtime.target_for(device), a, w.mT, offsets, **keywords)
     assert replaced == (() if layout == "by group" else ("scale_a",))
+    keywords["config"] = chosen.config  # A smaller GPU might choose another.
     for seed in range(3):
         with one_cluster(device, chosen.config, seed):
             assert_right(lambda out: cutekit.grouped_gemm(a, w.mT, offsets, **keywords, out=out), *expected)
