@@ -146,16 +146,16 @@ class TileScheduler:
         spare = maximum(clusters - s.items, 0)
         first = select(index < spare, s.items, index - spare)
         for item in loop(first, s.items, clusters):
-            yield self.work(item, item == first, item + clusters < s.items)
+            yield Work(*self._locate(item), item == first, item + clusters < s.items)
 
-    def work(self, item: Value, is_first: Value, has_next: Value) -> Work:
-        """The schedule's item of that number."""
+    def _locate(self, item: Value) -> tuple[Value, Value, Value, Value, Value, Value]:
+        """The fields of an item's `Work` that do not depend on which CTA takes it."""
         s = self.schedule
         is_split = item >= s.whole
         split_tile, split = s.splits.divmod(select(is_split, item - s.whole, 0))
         steps = select(is_split, s.split_steps + Int32(split < s.longer_splits), s.k_tiles)
         tile, stride = minimum(item, s.whole) + split_tile, select(is_split, s.splits.value, 1)
-        return Work(item, tile, steps, split, stride, is_split, is_first, has_next)
+        return item, tile, steps, split, stride, is_split
 
     def steps(self, work: Work, place: TileOrigin, depth: int) -> Iterator[tuple[Value, tuple[Value, Value]]]:
         """The coordinates of each mainloop step, along K and in the batch, for stages of that `depth`."""

@@ -11,6 +11,7 @@ from products import error, normal
 import cutekit
 from cutekit import layouts
 from cutekit.gemm_sm100 import Config
+from cutekit.ops.gemm.fused import preview
 from cutekit.views import atoms
 
 pytestmark = pytest.mark.only("sm100")
@@ -183,7 +184,7 @@ def test_groups_that_start_anywhere(device, recipe, config, layout):
     of_a = {"plain": of_a, "whole": to_blocked(of_a), "by group": blocked_by_group(of_a, offsets)}[layout]
     keywords = {"scale_a": of_a, "scale_b": (to_blocked(of_w), factors), "config": config}
     expected = grouped_reference(left, right.mT * factors[:, None, None], offsets)
-    chosen, replaced = cutekit.ops.gemm.fused.preview(cutekit.runtime.target_for(device), a, w.mT, offsets, **keywords)
+    chosen, replaced = preview(cutekit.runtime.target_for(device), a, w.mT, offsets, **keywords)
     assert replaced == (() if layout == "by group" else ("scale_a",))
     keywords["config"] = chosen.config  # A smaller GPU might choose another.
     for seed in range(3):

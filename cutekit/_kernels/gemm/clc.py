@@ -74,7 +74,7 @@ class ClcFollower(TileScheduler):
             consumer.release()
             state[0] = item != _NO_ITEM
             with when(item != _NO_ITEM):
-                yield self.work(item, state[1], True)
+                yield Work(*self._locate(item), state[1], True)
             state[1] = False
 
     def lead(self) -> "_ClcLeader":
@@ -94,7 +94,7 @@ class _ClcLeader(ClcFollower):
         with while_loop(lambda: item[0] != _NO_ITEM):  # Asking again after a refusal is undefined.
             publish()
             self._ask(phase[0])
-            yield self.work(item[0], item[0] == first, True)
+            yield Work(*self._locate(item[0]), item[0] == first, True)
             item[0] = self._answer(phase[0])
             phase[0] ^= 1
         publish()
