@@ -91,7 +91,7 @@ class Call:
     and with `options` if those are given.
     `is_current` is asked before each reuse, by a call that depends on one of torch's global settings.
     `resize` is a shortcut past the checks. It takes the operator's `resizable` operands, with other shapes and strides
-    but the same ranks and last extents, and gives their call, or None if it cannot. Only the launches and the new
+    but the same ranks and `kept` extents, and gives their call, or None if it cannot. Only the launches and the new
     outputs may differ, and the caller must have given no output.
     """
 
@@ -141,7 +141,9 @@ class Operator:
     `operands` is a named tuple type. Those of `outputs` that the caller gives may overlap no other operand, except
     that they may be the very same view as one of `in_place`. The methods take the tensors in the operands' order,
     with None for any that is absent; `numbers`, which go to the kernel as they are; and hashable `options`.
-    Both return the tensors with the new outputs among them. `Call.resize` takes the first `resizable` operands.
+    Both return the tensors with the new outputs among them.
+
+    `Call.resize` takes the first `resizable` operands. `kept` gives the extents of such an operand that may not change.
     """
 
     def __init__(
@@ -151,9 +153,10 @@ class Operator:
         outputs: Sequence[str] = (),
         in_place: Sequence[str] = (),
         resizable: int = 1,
+        kept: Callable[[torch.Size], Hashable] = lambda shape: shape[-1:],
     ) -> None:
         self.operands, self.prepare, self.outputs, self.in_place = operands, prepare, outputs, in_place
-        self.resizable = resizable
+        self.resizable, self._kept = resizable, kept
         self._cache: dict[Hashable, list[_Prepared]] = {}
         self._families: dict[Hashable, list[_Prepared]] = {}
         self._cached = 0
@@ -224,9 +227,9 @@ class Operator:
         return key, addresses, None
 
     def _family(self, key: tuple[Any, ...]) -> Hashable:
-        """The key without the resizable operands' shapes. It has four entries, and then three for each operand."""
+        """The key without the extents that may change. It has four entries, and then three for each operand."""
         end = 4 + 3 * self.resizable
-        return key[:4] + key[6:end:3] + key[end:]
+        return *key[:4], *map(self._kept, key[5:end:3]), *key[6:end:3], *key[end:]
 
 
 class _Prepared:

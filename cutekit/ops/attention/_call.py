@@ -75,14 +75,10 @@ def _resizer(inputs: Operands, first: Problem, options: Options, target: Target)
     rest = [
         x if x is None else torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in inputs[3:-2]
     ]
-    fixed = [(x.shape[:-3], x.shape[-2]) for x in inputs[:3]]
 
     def resize(q: Tensor, k: Tensor, v: Tensor) -> Call | None:
-        shapes = q.shape, k.shape, v.shape
-        queries, keys, values = (shape[-3] for shape in shapes)
-        if not (queries and keys == values > 0 and [(x[:-3], x[-2]) for x in shapes] == fixed):
-            return None
-        if not all(map(_views.is_loadable, (q, k, v))):
+        queries, keys = q.shape[-3], k.shape[-3]
+        if not (queries and keys == v.shape[-3] > 0 and all(map(_views.is_loadable, (q, k, v)))):
             return None
         problem = first._replace(queries=queries, keys=keys)
         new = _new_outputs(problem, options)
@@ -186,4 +182,4 @@ def _schedule(tensors: Any, problem: Problem, hints: Hints, choice: Choice, addr
     ])  # fmt: skip
 
 
-ATTENTION = Operator(Operands, _prepare, outputs=["out"], resizable=3)
+ATTENTION = Operator(Operands, _prepare, outputs=["out"], resizable=3, kept=lambda shape: (shape[:-3], shape[-2:]))
