@@ -26,6 +26,11 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def row_elements(x: torch.Tensor) -> int:
+    """The last extent, counting both elements of each FP4 pair."""
+    return x.shape[-1] * (1 + (x.dtype == FP4_TYPE))
+
+
 def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
     """Whether one shape broadcasts to another."""
     return len(shape) <= len(to) and all(x == y or x == 1 for x, y in zip(shape[::-1], to[::-1], strict=False))

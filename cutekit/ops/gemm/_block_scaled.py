@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cutekit._kernels.quantize.formats import ATOM_COLUMNS, ATOM_ROWS, BLOCK, blocked_size
 from cutekit.ops._call_path import ALIGNMENT
-from cutekit.ops._tensors import BLOCK_SCALE_TYPES, FP4_TYPE, FP8_TYPES, broadcasts, dtype_name
+from cutekit.ops._tensors import BLOCK_SCALE_TYPES, FP4_TYPE, FP8_TYPES, broadcasts, dtype_name, row_elements
 from cutekit.ops.copy import copy
 from cutekit.ops.quantize._reblock import ATOM_SHAPE, reblocked
 from cutekit.runtime import Target
@@ -58,12 +58,12 @@ def _unfolded(scale: Any, operand: Any, is_b: bool) -> Any:
     """torchao folds blocked scales into a matrix of 32 × 16 for each atom, and transposes that along with a weight."""
     if not all(isinstance(x, Tensor) and x.dim() > 1 for x in (scale, operand)) or scale.dtype not in BLOCK_SCALE_TYPES:
         return scale
-    (rows, k), shape = (tuple(x.shape[-2:])[:: -1 if is_b else 1] for x in (operand, scale))
-    blocks = k * (1 + (operand.dtype == FP4_TYPE)) // BLOCK[dtype_name(scale.dtype)]
+    operand, upright = (operand.mT, scale.mT) if is_b else (operand, scale)
+    rows, blocks = operand.shape[-2], count_blocks(operand, scale)
     down, across = (rows + ATOM_ROWS - 1) // ATOM_ROWS, (blocks + ATOM_COLUMNS - 1) // ATOM_COLUMNS
-    if shape != (down * ATOM_SHAPE[0], across * ATOM_SHAPE[1]):
+    if tuple(upright.shape[-2:]) != (down * ATOM_SHAPE[0], across * ATOM_SHAPE[1]):
         return scale
-    return (scale.mT if is_b else scale).flatten(-2)
+    return upright.flatten(-2)
 
 
 def _is_block_scaled(a: Any, b: Any, scale_a: Any, scale_b: Any, has_groups: bool) -> bool:
@@ -84,7 +84,7 @@ def _is_block_scaled(a: Any, b: Any, scale_a: Any, scale_b: Any, has_groups: boo
 
 def count_blocks(a: Tensor, scale: Tensor) -> int:
     """Scales in a row of `a`."""
-    return a.shape[-1] * (1 + (a.dtype == FP4_TYPE)) // BLOCK[dtype_name(scale.dtype)]
+    return row_elements(a) // BLOCK[dtype_name(scale.dtype)]
 
 
 def is_flat(name: str, scale: Tensor, a: Tensor, n: int) -> bool:
@@ -104,7 +104,7 @@ def check_types(a: Tensor, b: Tensor, blocks_a: Tensor | None, blocks_b: Tensor 
             f"a and b are {a.dtype} and {b.dtype}, and their block scales are {types[0]} and {types[1]}. "
             f"{_RECIPES}{hint}"
         )
-    name, k = dtype_name(blocks_a.dtype), a.shape[-1] * (1 + is_fp4)  # type: ignore[union-attr]
+    name, k = dtype_name(blocks_a.dtype), row_elements(a)  # type: ignore[union-attr]
     if k % BLOCK[name]:
         raise ValueError(f"K is {k}, and each {BLOCK[name]} of it share a scale. Pad a and b with zeros along K.")
     return name

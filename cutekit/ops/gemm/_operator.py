@@ -10,7 +10,7 @@ from torch import Tensor
 from cutekit._kernels.gemm.operands import BLOCKS, NAMES, Operands
 from cutekit.device.epilogue import FLOAT32_RANGE
 from cutekit.ops._dispatcher import Args, Rules, TorchOperator
-from cutekit.ops._tensors import FP4_TYPE, NARROW_TYPES, NO_FP8_GRADIENT
+from cutekit.ops._tensors import NARROW_TYPES, NO_FP8_GRADIENT, row_elements
 from cutekit.ops.gemm import _derivatives
 from cutekit.ops.gemm._block_scaled import is_flat
 from cutekit.ops.gemm._checks import check
@@ -109,12 +109,7 @@ class _Gemm(Rules):
         return args.a.new_empty(result.shape, dtype=result.dtype)
 
     def flops(self, args: Args) -> int:
-        return (
-            2
-            * math.prod(check(_operands(args), args.out_dtype, None).shape)
-            * args.a.shape[-1]
-            * (1 + (args.a.dtype == FP4_TYPE))
-        )
+        return 2 * math.prod(check(_operands(args), args.out_dtype, None).shape) * row_elements(args.a)
 
     def why_no_gradient(self, args: Args) -> str | None:
         return _why_no_gradient(_operands(args), NAMED.get(args.activation))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cutekit._kernels.gemm.operands import FUSED_NAMES, FusedOperands
 from cutekit.ops._dispatcher import Args, Rules, TorchOperator
-from cutekit.ops._tensors import FP4_TYPE, NARROW_TYPES, NO_FP8_GRADIENT
+from cutekit.ops._tensors import NARROW_TYPES, NO_FP8_GRADIENT, row_elements
 from cutekit.ops.gemm._derivatives import COVERED
 from cutekit.ops.gemm._operator import NAMED, as_names, split_alpha
 from cutekit.ops.gemm.fused import _derivatives
@@ -107,7 +107,7 @@ class _FusedGemm(Rules):
         """Only the GPU knows the groups' sizes, so every row counts."""
         checked = check_fused(_operands(args), options := _options(args))
         shape = checked.shape[1:] if checked.ragged == "k" and args.form == "offsets" else checked.shape
-        return 2 * math.prod(shape) * args.a.shape[-1] * (1 + options.is_gated) * (1 + (args.a.dtype == FP4_TYPE))
+        return 2 * math.prod(shape) * row_elements(args.a) * (1 + options.is_gated)
 
     def why_no_gradient(self, args: Args) -> str | None:
         return _why_no_gradient(_operands(args), NAMED.get(args.activation), args.quantize)
