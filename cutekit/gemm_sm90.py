@@ -9,6 +9,8 @@ from cutlass import Int64, const_expr, cute
 from cutekit._kernels.gemm.base import GemmConfig, GemmKernel, GemmParams, GemmSpec, PartsSpec, Tensors
 from cutekit._kernels.gemm.fused import FusedGemm, FusedSpec
 from cutekit._kernels.gemm.mainloop import Mainloop
+from cutekit._kernels.gemm.scale_products import ScaleProducts
+from cutekit._kernels.gemm.scales import BlockScales
 from cutekit.device.epilogue import DeferredStore, EpilogueArguments, Output, SplitKPartials, Staging
 from cutekit.device.mma import WGMMA_ROWS
 from cutekit.device.pipeline import Consumer, Pipeline
@@ -31,6 +33,7 @@ __all__ = ["Config"]
 _MAX_STAGES = 16
 _HALF_AN_SM = 113 * 1024  # Two CTAs fit in 228 KiB, with 1 KiB reserved for each.
 _SCRATCH_REGISTERS = 24
+_BUDGETS_FOR_PRODUCTS = 72, 216  # `ScaleProducts` pass through the loading warp's registers.
 _CONSUMERS_BARRIER = 1
 _MAX_PROMOTED_COLUMNS = 208
 
@@ -95,6 +98,16 @@ class _HopperGemm(GemmKernel):
         return (self.blocks * self.config.tile[1] + (self.promoted_columns or 0)) // 2
 
     @property
+    def scales(self) -> BlockScales | None:
+        """An MMA multiplies the scales if its result fits in registers, and a step is long enough to load them."""
+        scales, (rows, columns) = super().scales, self.config.tile
+        if not (scales and scales.is_outer_product and self.can_split and rows > WGMMA_ROWS):
+            return scales
+        needed = self.accumulator_registers + columns // 2 + _SCRATCH_REGISTERS
+        has_room = self.config.warpgroups == 2 and needed <= _BUDGETS_FOR_PRODUCTS[1]
+        return ScaleProducts(scales.sides, columns) if has_room else scales
+
+    @property
     def math_warps(self) -> int:
         return self.config.warpgroups * WARPGROUP // WARP
 
@@ -106,6 +119,8 @@ class _HopperGemm(GemmKernel):
     @property
     def register_budgets(self) -> tuple[int, int]:
         """Registers a thread for the loading warps, which need more for scales or groups, and for the math warps."""
+        if isinstance(self.scales, ScaleProducts):
+            return _BUDGETS_FOR_PRODUCTS
         if self.config.warpgroups == 2:
             return (40, 232) if self.scales or self.ragged or self.accumulator_registers < 192 else (24, 240)
         return (32, 160) if self.config.warpgroups == 3 else (255, 255)
@@ -118,7 +133,9 @@ class _HopperGemm(GemmKernel):
     @property
     def may_spill(self) -> bool:
         """With a whole `c`, ptxas keeps every column's address live from one block of rows to the next."""
-        if self.scales and self.scales.is_outer_product:  # A lane then holds a scale for each two of its fresh sums.
+        if (
+            type(self.scales) is BlockScales and self.scales.is_outer_product
+        ):  # A lane then holds a scale for each two of its fresh sums.
             needed = self.accumulator_registers + (self.promoted_columns or 0) // 4 + _SCRATCH_REGISTERS
             if needed > self.register_budgets[1]:
                 return True

@@ -138,12 +138,40 @@ def test_an_element_has_the_same_bits_anywhere_in_a_tile(per_block, tile):
 
 
 def test_a_scale_for_each_row_of_both_operands_adds_into_float32(device):
-    """This is the weight gradient of FP8 training. The first tile's scales come in bulk, and the edge's one by one."""
+    """This is the weight gradient of FP8 training."""
     a, b = operands(136, 200, 400, device, E4M3)
     both = {"scale_a": scales(4, 136, device=device).T, "scale_b": scales(4, 200, device=device)}
     total = torch.randn(136, 200, device=device)
     expected = reference(a, b, c=total, **both)
     assert error(cutekit.gemm(a, b, c=total, out=total, **both), expected) < 1e-3
+
+
+@pytest.mark.only("sm90")
+@pytest.mark.parametrize("splits", [1, 2])
+@pytest.mark.parametrize("tile", [(128, 128), (128, 80), (256, 64), (128, 160), (64, 128)], ids=str)
+@pytest.mark.sample(3)
+def test_a_product_of_two_scales_keeps_20_bits(device, tile, splits):
+    """The sums are small integers, so any error is the scales'. Both lie in any strides, beside NaNs."""
+    m, n, blocks = 264, 168, 11
+    a, b = (torch.randint(2, (rows, 128 * blocks), device=device).to(E4M3) for rows in (m, n))
+    of_a, of_b = (torch.full((rows + 200, 2 * blocks), torch.nan, device=device) for rows in (m, n))
+    both = {"scale_a": of_a[1 : m + 1, :blocks], "scale_b": of_b.T.contiguous()[::2, 1 : n + 1]}
+    for scale, size in zip(both.values(), (1e-30, -1e25), strict=True):
+        scale.copy_(size * scales(*scale.shape, device=device))
+    config = cutekit.gemm_sm90.Config(tile, splits=splits, warpgroups=1 + (tile[0] > 64))
+    out, expected = cutekit.gemm(a, b.T, out_dtype=torch.float32, config=config, **both), reference(a, b.T, **both)
+    assert (out / expected - 1).abs().max() < 2**-20
+
+
+@pytest.mark.only("sm90")
+@pytest.mark.parametrize("bad", [torch.inf, torch.nan])
+def test_a_scale_that_is_not_finite_spoils_only_its_own_row_or_column(device, bad):
+    a, b = operands(136, 136, 256, device, E4M3)
+    scale_a, scale_b = scales(136, 2, device=device), scales(2, 136, device=device)
+    scale_a[5, 1], scale_b[0, 70], scale_a[9], config = bad, bad, 0, cutekit.gemm_sm90.Config((128, 128))
+    out = cutekit.gemm(a, b, scale_a=scale_a, scale_b=scale_b, out_dtype=torch.float32, config=config)
+    index = torch.arange(136, device=device)
+    assert torch.equal(out.isfinite(), (index[:, None] != 5) & (index != 70)) and not out[9, :70].any()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e8m0fnu], ids=str)

@@ -8,6 +8,7 @@ from cutlass._mlir import ir
 from cutlass._mlir.dialects import scf
 
 from cutekit._kernels.gemm.parts import Passes
+from cutekit._kernels.gemm.scale_products import ScaleProducts
 from cutekit._kernels.gemm.scales import BlockScales
 from cutekit.device.epilogue import DeferredStore
 from cutekit.device.mma import wait_for_wgmma, wgmma
@@ -75,7 +76,9 @@ class Mainloop:
 
     def finish(self, sums: Sequence[Registers], first: Stage, work: Work) -> None:
         """The other stages."""
-        if self.promoted_columns:
+        if isinstance(self.scales, ScaleProducts):
+            self._promoted_by_products(sums, first, work, self.scales)
+        elif self.promoted_columns:
             self._promoted(sums, first, work, self.promoted_columns)
         else:
             self._plain(sums, work)
@@ -181,6 +184,33 @@ class Mainloop:
         if self.scales and not self.can_split:
             with when(never):
                 _pin_banks(sums)
+
+    def _promoted_by_products(self, sums: Sequence[Registers], first: Stage, work: Work, scales: ScaleProducts) -> None:
+        """As `_promoted`, where a further MMA gives each sum's scale."""
+        consumer, ready = self.consumer, Registers(1, Boolean, fill=False)
+        fresh, products = (Registers(len(sums[0]), fill=None) for _ in range(2))
+        first_row, bits = cute.arch.make_warp_uniform(self.first_row), keep_in_register(scales.row_bits())
+        own_row = keep_in_register(self.first_strip + MmaFragment().lane_origin(lane_index())[0])
+        blocks = [(block * self.block_step, totals) for block, totals in enumerate(sums)]
+
+        for row, totals in blocks:
+            scales.multiply(products, first, scales.read_rows(first, own_row + row, bits))
+            wait_for_wgmma(totals, products)
+            totals.assign([total * scale for total, scale in zip(totals, products, strict=True)])
+        consumer.release()
+        for _ in loop(1, work.steps):
+            stage = self._wait(ready[0])
+            for row, totals in blocks:
+                of_rows, is_last = scales.read_rows(stage, own_row + row, bits), totals is sums[-1]
+                wgmma(fresh, stage.tile(0), stage.tile(1), first_row + row, accumulate=False)
+                scales.multiply(products, stage, of_rows)
+                if is_last:
+                    ready[0] = consumer.is_ready()
+                wait_for_wgmma(fresh, products)
+                if is_last:
+                    consumer.release()
+                totals.assign([total + x * scale for total, x, scale in zip(totals, fresh, products, strict=True)])
+        self._pass_turn(work)
 
 
 def _pin_banks(sums: Sequence[Registers]) -> None:

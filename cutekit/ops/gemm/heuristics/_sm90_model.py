@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cutekit._kernels.gemm.scale_products import ScaleProducts
 from cutekit.gemm_sm90 import Config
 from cutekit.ops.gemm._problem import Problem
 from cutekit.ops.gemm.heuristics._common import (
@@ -33,6 +34,8 @@ class Rates(NamedTuple):
     cooperation: float = 0.00708  # fraction by which a step is slower without ping-pong
     promotion: float = 0.0857  # for each 64 rows of FP8 accumulators that a lone warpgroup waits for and promotes
     block_scales: float = 0.00929  # for each step of a 128×128 tile whose columns straddle two block scales
+    own_scales: float = 0.64  # fraction by which a step is slower if each row and each column has a scale
+    scale_products: float = 0.24  # the same if an MMA multiplies those scales
     request: float = 0.000693  # for each L2 line that one SM requests
     empty_row: float = 0.00213  # for each row past the tensor's edge, which TMA fills with zeros
     neighbour: float = 0.654  # fraction by which requests are slower when both SMs of a TPC are busy
@@ -91,6 +94,8 @@ class Kernels(NamedTuple):
     is_shallow: np.ndarray
     defers_store: np.ndarray
     uses_setmaxnreg: np.ndarray
+    has_own_scales: np.ndarray
+    has_scale_products: np.ndarray
 
     @classmethod
     def of(cls, problem: Problem, configs: Sequence[Config]) -> "Kernels":
@@ -107,7 +112,8 @@ class Kernels(NamedTuple):
             registers = not spec.promote and kernel.deferred_registers > 0, kernel.uses_setmaxnreg
             overlaps = seen[c.swap].can_overlap_tiles()
             shape = c.swap, *c.tile, *c.cluster, c.pingpong, c.warpgroups
-            rows.append((*common, *shape, *lines, *overlaps, *store, c.tile_k is None, *registers))
+            scales = problem.scale_rows == (1, 1), isinstance(kernel.scales, ScaleProducts)
+            rows.append((*common, *shape, *lines, *overlaps, *store, c.tile_k is None, *registers, *scales))
         return cls(*np.array(rows, float).T[..., None])
 
     @property
@@ -161,6 +167,7 @@ def _mma_step(k: Kernels, rates: Rates) -> np.ndarray:
     waits = k.rows / 64 / k.warpgroups**3  # Other warpgroups' MMAs hide most of one's wait.
     scales = k.has_block_scales * (128 % k.columns > 0) * area / 128**2 * rates.block_scales
     slowdown = 1 + rates.cooperation * (1 - k.pingpong)
+    slowdown = slowdown + k.has_own_scales * np.where(k.has_scale_products, rates.scale_products, rates.own_scales)
     return rates.mma * area * slowdown + k.promotes * rates.promotion * waits + scales
 
 
