@@ -8,6 +8,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import transformers
@@ -15,6 +16,7 @@ import transformers
 import cutekit
 
 SIZES = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+COUNTS = random.Random(0).sample(range(1, 4097), 200)
 
 
 def host_microseconds(call: Callable[..., object], *arguments: object, **keywords: object) -> float:
@@ -24,10 +26,37 @@ def host_microseconds(call: Callable[..., object], *arguments: object, **keyword
     return 1e6 * (time.perf_counter() - start)
 
 
-def compare(title: str, calls: dict[str, Callable[[], object]]) -> None:
-    rounds = [list(map(host_microseconds, calls.values())) for _ in range(60)]
-    medians = (f"{name} {statistics.median(times):.1f} µs" for name, *times in zip(calls, *rounds, strict=True))
-    print(f"{title}: {', '.join(medians)}", flush=True)
+def compare(title: str, calls: dict[str, Callable[[], object]], rounds: int) -> None:
+    """Each takes five turns in a row, as in a loop of its own."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            times[name] += [host_microseconds(call) for _ in range(5)]
+    print(f"{title}: {', '.join(f'{name} {statistics.median(x):.1f} µs' for name, x in times.items())}", flush=True)
+
+
+def time_new(title: str, call: Callable[..., object], arguments: list[tuple[Any, ...]]) -> None:
+    times = [host_microseconds(call, *each) for each in arguments]
+    print(f"{title}: median {statistics.median(times):.0f} µs, mean {statistics.mean(times):.0f} µs", flush=True)
+
+
+def as_checkpoint(model: Any) -> Any:
+    model = copy.deepcopy(model)
+    for layer in model.model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight, layer.weight_scale_inv = map(torch.nn.Parameter, cutekit.quantize(layer.weight, "128x128"))
+    return model
+
+
+def decoding_step(model: Any, ids: torch.Tensor, with_cudnn: bool = False) -> Callable[[], object]:
+    """cuDNN's attention, which torch prefers, makes a new plan for each length."""
+    past = model(ids[:, :512], logits_to_keep=1).past_key_values
+
+    def step() -> None:
+        torch.backends.cuda.enable_cudnn_sdp(with_cudnn)
+        model(ids[:, :1], past_key_values=past)
+
+    return step
 
 
 @torch.no_grad()
@@ -38,35 +67,34 @@ def main() -> None:
     model, start = cutekit.nn.convert(copy.deepcopy(stock), verbose=False), time.perf_counter()
     kernels = cutekit.warmup(model, progress=False)
     print(f"{len(kernels)} kernels in {time.perf_counter() - start:.1f} s on {len(os.sched_getaffinity(0))} cores")
+    models = {"cutekit": model, "cutekit in FP8": as_checkpoint(model)}
+    cutekit.warmup(models["cutekit in FP8"], progress=False)
 
     cutekit.runtime.allow_compilation(False)
-    ids, counts = torch.randint(1000, (1, 8192), device="cuda"), random.Random(0).sample(range(1, 4097), 200)
-    x, block = torch.randn(4096, 4096, dtype=torch.bfloat16, device="cuda"), model.model.layers[0]
-    for name, layer in (("a linear layer", block.self_attn.q_proj), ("a gated MLP, which is two calls", block.mlp)):
-        print(f"a new M in {name}: {statistics.median(host_microseconds(layer, x[:m]) for m in counts):.0f} µs")
-    for m in counts:
-        model(ids[:, :m], logits_to_keep=1)
+    ids, x = torch.randint(1000, (1, 8192), device="cuda"), torch.randn(4096, 4096, dtype=torch.bfloat16, device="cuda")
+    for name, each in models.items():
+        block, rows = each.model.layers[0], [(x[:m],) for m in COUNTS]
+        block.mlp(x)  # torch's allocator then has the memory.
+        time_new(f"{name}, a new M in a linear layer", block.self_attn.q_proj, rows)
+        time_new(f"{name}, a new M in a gated MLP, which is two calls", block.mlp, rows)
+        for m in COUNTS:
+            each(ids[:, :m], logits_to_keep=1)
     q, cache = torch.randn(1, 1, 32, 128).to(x), torch.randn(1, 8192, 8, 128).to(x)
-    times = [host_microseconds(cutekit.attention, q, cache[:, :n], cache[:, :n]) for n in range(1, 8193, 13)]
-    print(f"a new length: {statistics.median(times):.0f} µs; neither compiled anything", flush=True)
+    time_new("a new length", cutekit.attention, [(q, cache[:, :n], cache[:, :n]) for n in range(1, 8193, 13)])
 
-    steps = {}
-    for name, each in (("cutekit", model), ("stock", stock)):
-        past = each(ids[:, :512], logits_to_keep=1).past_key_values
-        steps[name] = functools.partial(each, ids[:, :1], past_key_values=past)
-    compare("an eager decoding step with a growing cache", steps)
+    steps = {name: decoding_step(each, ids) for name, each in models.items()}
+    steps |= {"stock without cuDNN": decoding_step(stock, ids), "stock": decoding_step(stock, ids, with_cudnn=True)}
+    compare("an eager decoding step with a growing cache", steps, rounds=12)
+    layers = {name: each.model.layers[0].self_attn.q_proj for name, each in (models | {"stock": stock}).items()}
+    compare("a linear layer on one row", {name: functools.partial(f, x[:1]) for name, f in layers.items()}, rounds=100)
+    print("none of that compiled anything")
 
     cutekit.runtime.allow_compilation(True)
-    plain, fp8 = stock.model.layers[0].self_attn.q_proj, copy.deepcopy(block.self_attn.q_proj)
-    weight, fp8.weight_scale_inv = cutekit.quantize(plain.weight, "128x128")
-    fp8.weight = torch.nn.Parameter(weight, requires_grad=False)
-    layers = {"cutekit": block.self_attn.q_proj, "cutekit in FP8": fp8, "stock": plain}
-    compare("a linear layer on one row", {name: functools.partial(each, x[:1]) for name, each in layers.items()})
-    for layer in model.model.modules():
-        if isinstance(layer, torch.nn.Linear):
-            weight, layer.weight_scale_inv = cutekit.quantize(layer.weight, "128x128")
-            layer.weight = torch.nn.Parameter(weight, requires_grad=False)
-    compare("that decoding step with FP8 weights in cutekit's", steps)
+    experts = torch.randn(128, 768, 4096, dtype=x.dtype, device="cuda").mT
+    inputs = [(x[:m], experts, torch.linspace(0, m, 128, device="cuda").int()) for m in (8, 64, 4096, *COUNTS)]
+    for each in inputs[:3]:
+        cutekit.grouped_gemm(*each)
+    time_new("new rows in a grouped product", cutekit.grouped_gemm, inputs[3:])
 
 
 if __name__ == "__main__":

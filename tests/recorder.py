@@ -7,11 +7,11 @@ from cutekit.runtime import Target
 
 
 class Recorder(Target):
-    """Notes each launch, whose result is operand number `out`. `prepared` counts the calls that took the whole path."""
+    """Notes each launch, whose new tensors are the operands in `out`. `prepared` counts calls on the whole path."""
 
-    def __init__(self, arch, out=2):
+    def __init__(self, arch, out=slice(2, 3)):
         super().__init__(torch.device("cpu"), arch, 132, "any")
-        self.last, self.prepared, self._out = None, 0, out
+        self.launches, self.prepared, self._out = [], 0, out
 
     def foresee(self, *_):
         self.prepared += 1
@@ -20,9 +20,20 @@ class Recorder(Target):
         return kernel
 
     def launch_with_workspace(self, kernel, tensors, args, size):
-        out = tensors[self._out]
-        addresses = ["out" if address == out.data_ptr() else address for address in args[:-1]]
-        self.last = kernel, addresses, _plain(args[-1]), size, out.shape, out.stride(), out.dtype
+        new = [x for x in tensors[self._out] if x is not None]
+        addresses = [_within(new, address) for address in args[:-1]]
+        self.launches.append((kernel, addresses, _plain(args[-1]), size, [(x.shape, x.stride(), x.dtype) for x in new]))
+
+    def take(self):
+        """The launches since the last call of this."""
+        launches, self.launches = self.launches, []
+        assert launches
+        return launches
+
+
+def _within(tensors, address):
+    places = ((i, address - x.data_ptr()) for i, x in enumerate(tensors) if 0 <= address - x.data_ptr() < x.nbytes)
+    return next(places, address)
 
 
 def _plain(value):

@@ -65,7 +65,7 @@ def convert(model: Model, fp8: str | None = None, *, verbose: bool = True) -> Mo
             is_large = min(module.weight.shape) >= _FEWEST_FP8_FEATURES and module.weight.dtype != torch.float64  # type: ignore[arg-type]
             module.fp8 = fp8 if is_large and module not in heads else None  # type: ignore[assignment]
     for module in model.modules():
-        if fp8 is None and (parts := _gated.recognize(module)):
+        if parts := _gated.recognize(module):
             _gated.fuse(module, parts)
     if bridge:
         bridge.convert(model)

@@ -8,7 +8,7 @@ from torch import Tensor
 from cutekit.ops._tensors import HALF_TYPES
 from cutekit.ops.gemm import gemm
 from cutekit.ops.linear._api import autocast
-from cutekit.ops.linear._fp8 import direct_fp8_linear
+from cutekit.ops.linear._layer import Weights, run_layer
 from cutekit.ops.quantize import quantize
 
 _E4M3 = torch.float8_e4m3fn
@@ -40,31 +40,51 @@ def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, recipe: st
     """`cutekit.linear` with all three products of training in FP8. `recipe` is "tensor", "row" or "block"."""
     check_recipe(recipe)
     (x,) = autocast(x)
-    rows, tensors = x.reshape(-1, x.shape[-1]), (x, weight, bias)
-    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
-        out = _Fp8Linear.apply(rows, weight, bias, recipe)
-    else:
-        out = _product(quantize(rows, RECIPES[recipe].rows), quantize(weight, RECIPES[recipe].weights), x.dtype, bias)
+    if not records_gradients(x, weight, bias):
+        return _multiply(x, RECIPES[recipe].rows, (*quantize(weight, RECIPES[recipe].weights), bias))
+    return _Fp8Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias, recipe).view(*x.shape[:-1], weight.shape[0])
+
+
+def records_gradients(*tensors: Tensor | None) -> bool:
+    """Whether autograd will follow a call on these."""
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def checkpoint_linear(x: Tensor, weights: Weights, *gating: Any) -> Tensor:
+    """A layer whose FP8 weight, times its scale for each 128×128 block, is the real one.
+
+    `gating` makes it a gate, and is the up projection's weights and the activation.
+    """
+    if torch._C._is_any_autocast_enabled():
+        (x,) = autocast(x)
+    out = run_layer(x, weights, *gating)
+    return _multiply(x, "1x128", weights, *gating) if out is None else out
+
+
+def fp8_gate(x: Tensor, gate: Weights, up: Weights, activation: str, name: str) -> Tensor:
+    """A gated product whose weights are quantised at each call. It has no gradient."""
+    recipe = RECIPES[name]
+    gate8, up8 = ((*quantize(weight, recipe.weights), bias) for weight, _, bias in (gate, up))
+    return _multiply(x, recipe.rows, gate8, up8, activation)
+
+
+def _multiply(x: Tensor, granularity: str, weights: Any, up: Any = None, activation: str | None = None) -> Tensor:
+    """Quantises `x`, and multiplies it by FP8 weights."""
+    (q, scale), (weight, of_weight, bias) = quantize(x.reshape(-1, x.shape[-1]), granularity), weights
+    b, scale_b = weight.t(), of_weight.t()
+    if up is not None:
+        b, scale_b, bias = (b, up[0].t()), (scale_b, up[1].t()), None if bias is None else (bias, up[2])
+    out = gemm(q, b, scale_a=scale, scale_b=scale_b, bias=bias, activation=activation, out_dtype=x.dtype)
     return out.view(*x.shape[:-1], weight.shape[0])
 
 
-def checkpoint_linear(x: Tensor, weight: Tensor, weight_scale_inv: Tensor, bias: Tensor | None) -> Tensor:
-    """A layer whose FP8 `weight`, times `weight_scale_inv` for each 128×128 block, is the real one."""
-    if torch._C._is_any_autocast_enabled():
-        (x,) = autocast(x)
-    if (out := direct_fp8_linear(x, weight, weight_scale_inv, bias)) is not None:
-        return out
-    rows = quantize(x.reshape(-1, x.shape[-1]), "1x128")
-    return _product(rows, (weight, weight_scale_inv), x.dtype, bias).view(*x.shape[:-1], weight.shape[0])
-
-
-def _product(left: Any, right: Any, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+def product(left: Any, right: Any, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
     """`left @ right.T`, where each is a quantised matrix and its scale."""
     (a, scale_a), (b, scale_b) = left, right
     return gemm(a, b.t(), scale_a=scale_a, scale_b=scale_b.t(), bias=bias, out_dtype=dtype)
 
 
-def _both_ways(x: Tensor, granularity: str, wanted: tuple[bool, bool], dtype: torch.dtype = _E4M3) -> tuple[Any, Any]:
+def both_ways(x: Tensor, granularity: str, wanted: tuple[bool, bool], dtype: torch.dtype = _E4M3) -> tuple[Any, Any]:
     """`x` quantised and `x.T` quantised, or a pair of None for one that is not `wanted`."""
     if all(wanted):
         both = quantize(x, granularity, dtype=dtype, transpose="both")
@@ -81,20 +101,20 @@ class _Fp8Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, name: str) -> Tensor:
         recipe, (x_needs_grad, weight_needs_grad, *_) = RECIPES[name], ctx.needs_input_grad
-        x8, x8_t = _both_ways(x, recipe.rows, (True, weight_needs_grad))
-        weight8, weight8_t = _both_ways(weight, recipe.weights, (True, x_needs_grad))
+        x8, x8_t = both_ways(x, recipe.rows, (True, weight_needs_grad))
+        weight8, weight8_t = both_ways(weight, recipe.weights, (True, x_needs_grad))
         ctx.save_for_backward(*x8_t, *weight8_t)
-        ctx.name, ctx.types = name, (x.dtype, weight.dtype)
-        return _product(x8, weight8, x.dtype, bias)
+        ctx.recipe, ctx.types = name, (x.dtype, weight.dtype)
+        return product(x8, weight8, x.dtype, bias)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        recipe, needs, saved = RECIPES[ctx.name], ctx.needs_input_grad, ctx.saved_tensors
-        grad8, grad8_t = _both_ways(grad, recipe.rows, (needs[0], needs[1]), recipe.gradient_type)
+        recipe, needs, saved = RECIPES[ctx.recipe], ctx.needs_input_grad, ctx.saved_tensors
+        grad8, grad8_t = both_ways(grad, recipe.rows, (needs[0], needs[1]), recipe.gradient_type)
         return (
-            _product(grad8, saved[2:], ctx.types[0]) if needs[0] else None,
-            _product(grad8_t, saved[:2], ctx.types[1]) if needs[1] else None,
+            product(grad8, saved[2:], ctx.types[0]) if needs[0] else None,
+            product(grad8_t, saved[:2], ctx.types[1]) if needs[1] else None,
             grad.sum(0, dtype=torch.float32 if grad.dtype in HALF_TYPES else None) if needs[2] else None,
             None,
         )

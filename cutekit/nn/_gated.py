@@ -8,10 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from cutekit.nn._linear import Linear
-from cutekit.ops._tensors import HALF_TYPES
+from cutekit._kernels.quantize.kernel import VECTOR
+from cutekit.nn._fp8 import checkpoint_linear, fp8_gate, records_gradients
+from cutekit.nn._fp8_mlp import fp8_mlp
+from cutekit.nn._linear import Linear, weights_of
+from cutekit.ops._tensors import FP8_TYPES, HALF_TYPES
 from cutekit.ops.gemm import gemm
 from cutekit.ops.linear._api import autocast
+from cutekit.ops.linear._layer import Weights, run_layer
 
 _GATES: dict[str, Callable[[Tensor], Tensor]] = {
     "swiglu": torch.nn.functional.silu,
@@ -82,18 +86,57 @@ def parts_of(module: torch.nn.Module) -> GatedMlp | None:
 
 
 def _forward(module: Any, parts: GatedMlp, x: Tensor) -> Tensor:
-    gate, up = getattr(module, parts.gate), getattr(module, parts.up)
-    if _is_bare(gate) and _is_bare(up) and (gate.bias is None) == (up.bias is None):
-        rows, gate_weight, up_weight = autocast(x, gate.weight, up.weight)
-        if rows.dtype in HALF_TYPES and gate_weight.dtype == rows.dtype:
-            bias = None if gate.bias is None else (gate.bias, up.bias)
-            hidden = gemm(rows, (gate_weight.t(), up_weight.t()), bias=bias, activation=parts.activation)
-            return getattr(module, parts.down)(hidden)
-    return type(module).forward(module, x)
+    layers = module._modules
+    out = _fused(x, layers[parts.gate], layers[parts.up], layers[parts.down], parts.activation)
+    return type(module).forward(module, x) if out is None else out
+
+
+def _fused(x: Tensor, gate: Any, up: Any, down: Any, activation: str) -> Tensor | None:
+    """None if the layers must run apart."""
+    if not (_is_bare(gate) and _is_bare(up) and gate.fp8 == up.fp8):
+        return None
+    if torch._C._is_any_autocast_enabled():
+        (x,) = autocast(x)
+    of_gate, of_up = weights_of(gate), weights_of(up)
+    if x.dtype not in HALF_TYPES or not _are_alike(of_gate, of_up):
+        return None
+    if gate.fp8 and of_gate[1] is None and records_gradients(x, *of_gate, *of_up):
+        return fp8_mlp(x, gate.weight, up.weight, down.weight, activation) if _trains_with_blocks(gate, down) else None
+    hidden = _gated_product(x, of_gate, of_up, activation, gate.fp8)
+    return None if hidden is None else down(hidden)
+
+
+def _gated_product(x: Tensor, gate: Weights, up: Weights, activation: str, fp8: str | None) -> Tensor | None:
+    """None if the weights are not of the type of `x`."""
+    if gate[1] is not None:
+        return checkpoint_linear(x, gate, up, activation)
+    if fp8:
+        return fp8_gate(x, gate, up, activation, fp8)
+    if (hidden := run_layer(x, gate, up, activation)) is not None:
+        return hidden
+    (gate_weight, up_weight), bias = autocast(gate[0], up[0]), None if gate[2] is None else (gate[2], up[2])
+    if gate_weight.dtype != x.dtype:
+        return None
+    return gemm(x, (gate_weight.t(), up_weight.t()), bias=bias, activation=activation)  # type: ignore[arg-type]
+
+
+def _are_alike(gate: Weights, up: Weights) -> bool:
+    """Whether one kernel can read both."""
+    for x, y in zip(gate, up, strict=True):
+        if x is not y and (x is None or y is None or x.dtype != y.dtype or x.shape != y.shape):
+            return False
+    return True
+
+
+def _trains_with_blocks(gate: Linear, down: Any) -> bool:
+    """Whether `fp8_mlp` does what the three layers would."""
+    if not (_is_bare(down) and gate.fp8 == down.fp8 == "block" and gate.bias is None and down.bias is None):
+        return False
+    return down.weight.dtype not in FP8_TYPES and gate.weight.shape[0] % VECTOR == 0
 
 
 def _is_bare(layer: Any) -> bool:
-    """Fusing skips the layer's own call, so it must not have been wrapped, hooked, sharded or set to FP8 since."""
-    if type(layer) is not Linear or layer.fp8 is not None or "forward" in layer.__dict__:
+    """Fusing skips the layer's own call, so it must not have been wrapped, hooked or sharded since."""
+    if type(layer) is not Linear or "forward" in layer.__dict__:
         return False
     return not (layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)

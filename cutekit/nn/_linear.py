@@ -1,11 +1,14 @@
 """The linear layer."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from cutekit.nn._fp8 import checkpoint_linear, fp8_linear
 from cutekit.ops._tensors import FP8_TYPES
 from cutekit.ops.linear import linear
+from cutekit.ops.linear._layer import Weights, run_layer
 
 
 class Linear(torch.nn.Linear):
@@ -17,10 +20,24 @@ class Linear(torch.nn.Linear):
     fp8: str | None = None
 
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.weight
-        if weight.dtype in FP8_TYPES:
-            return checkpoint_linear(input, weight, self.weight_scale_inv, self.bias)  # type: ignore[arg-type]
-        return linear(input, weight, self.bias) if self.fp8 is None else fp8_linear(input, weight, self.bias, self.fp8)
+        weight, scale, bias = weights = weights_of(self)
+        if scale is not None:
+            return checkpoint_linear(input, weights)
+        if self.fp8 is not None:
+            return fp8_linear(input, weight, bias, self.fp8)
+        out = None if torch._C._is_any_autocast_enabled() else run_layer(input, weights)
+        return linear(input, weight, bias) if out is None else out
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, cutekit{f', fp8={self.fp8!r}' if self.fp8 else ''}"
+
+
+def weights_of(layer: Any) -> Weights:
+    """The scales are None unless the weight is in FP8."""
+    weight = _tensor(layer, "weight")
+    return weight, _tensor(layer, "weight_scale_inv") if weight.dtype in FP8_TYPES else None, _tensor(layer, "bias")
+
+
+def _tensor(layer: Any, name: str) -> Any:
+    """A module looks among its parameters only after all else has failed, which takes a microsecond."""
+    return layer._parameters[name] if name in layer._parameters else getattr(layer, name)

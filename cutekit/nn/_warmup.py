@@ -100,11 +100,12 @@ def _distinct_layers(model: Module, autocast: torch.dtype | None) -> list[tuple[
     modules: list[Any] = list(model.modules())
     for module in modules:
         parts, is_experts = _gated.parts_of(module), bool(bridge and bridge.uses_cutekit_experts(module))
-        runs_alone = is_converted(module) and not (module in fused and module.weight.element_size() == 2)
+        runs_alone = is_converted(module) and not (module in fused and module.weight.element_size() <= 2)
         if not (parts or is_experts or runs_alone):
             continue
         tensors = [(x.shape, x.stride(), x.dtype, x.requires_grad) for x in module.parameters()]
-        if (key := (type(module), parts, getattr(module, "fp8", None), *tensors)) in found:
+        recipes = [getattr(part, "fp8", None) for part in module.modules()]
+        if (key := (type(module), parts, *recipes, *tensors)) in found:
             continue
         twin: Any = _on_meta(module, autocast)
         if is_experts:

@@ -59,11 +59,6 @@ class Launch(NamedTuple):
     offsets: Sequence[Sequence[int]] = ()
     numbers: Sequence[Any] | None = None
 
-    def within(self, names: Any, numbers: Sequence[Any] = ()) -> "Launch":
-        """The launch as a step of another operator. `names` has that one's name for each of this one's operands."""
-        roles = names._make(getattr(names, role) for role in self.roles or names._fields)
-        return self._replace(roles=roles, numbers=numbers)
-
     def load(self, target: Target, names: Sequence[str]) -> Callable[..., None]:
         """Compiles the kernel. The result launches it, given the tensors of `names`, addresses and numbers."""
         function, params, launch = target.load(self.kernel), tvm_ffi.convert(self.params), target.launch_with_workspace
@@ -91,8 +86,9 @@ class Call:
     and with `options` if those are given.
     `is_current` is asked before each reuse, by a call that depends on one of torch's global settings.
     `resize` is a shortcut past the checks. It takes the operator's `resizable` operands, with other shapes and strides
-    but the same ranks and `kept` extents, and gives their call, or None if it cannot. Only the launches and the new
+    but the same ranks and kept extents, and gives their call, or None if it cannot. Only the launches and the new
     outputs may differ, and the caller must have given no output.
+    `parts` places an operand that has no tensor of its own some bytes into a new one.
     """
 
     launches: Sequence[Launch] = ()
@@ -103,6 +99,12 @@ class Call:
     is_current: Callable[[], bool] | None = None
     resize: "Callable[..., Call | None] | None" = None
     options: Hashable = None
+    parts: Mapping[str, tuple[str, int]] = field(default_factory=dict)
+
+
+def last_extent(shape: torch.Size) -> Hashable:
+    """What an operand keeps if only its rows are `resizable`."""
+    return shape[-1:]
 
 
 def needs_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
@@ -143,7 +145,7 @@ class Operator:
     with None for any that is absent; `numbers`, which go to the kernel as they are; and hashable `options`.
     Both return the tensors with the new outputs among them.
 
-    `Call.resize` takes the first `resizable` operands. `kept` gives the extents of such an operand that may not change.
+    `resizable` names the operands that `Call.resize` takes, each with what gives the extents that may not change.
     """
 
     def __init__(
@@ -152,11 +154,10 @@ class Operator:
         prepare: Callable[[Any, Any, Target], Call],
         outputs: Sequence[str] = (),
         in_place: Sequence[str] = (),
-        resizable: int = 1,
-        kept: Callable[[torch.Size], Hashable] = lambda shape: shape[-1:],
+        resizable: Mapping[str, Callable[[torch.Size], Hashable]] | None = None,
     ) -> None:
         self.operands, self.prepare, self.outputs, self.in_place = operands, prepare, outputs, in_place
-        self.resizable, self._kept = resizable, kept
+        self.resizable = {operands._fields.index(name): kept for name, kept in (resizable or {}).items()}
         self._cache: dict[Hashable, list[_Prepared]] = {}
         self._families: dict[Hashable, list[_Prepared]] = {}
         self._cached = 0
@@ -228,8 +229,11 @@ class Operator:
 
     def _family(self, key: tuple[Any, ...]) -> Hashable:
         """The key without the extents that may change. It has four entries, and then three for each operand."""
-        end = 4 + 3 * self.resizable
-        return *key[:4], *map(self._kept, key[5:end:3]), *key[6:end:3], *key[end:]
+        family = list(key)
+        for at in range(4, len(key), 3):
+            if kept := self.resizable.get(key[at]):
+                family[at + 1] = kept(key[at + 1])
+        return tuple(family)
 
 
 class _Prepared:
@@ -258,27 +262,27 @@ class _Prepared:
         self._fills = [(at(name), value) for name, value in call.fills.items()]
         self._load(call, tensors)
         self.resize = call.resize
-        self._match_any_shape = [_guard(x, any_shape=True) for x in tensors[: owner.resizable * bool(call.resize)]]
+        resizable = [index for index in owner.resizable if call.resize and tensors[index] is not None]
+        self._match_any_shape = {index: _guard(tensors[index], any_shape=True) for index in resizable}
 
     def _load(self, call: Call, tensors: Sequence[Any]) -> None:
         names = self._owner.operands._fields
         self._new = [(index, *new) for name, new in call.new.items() if tensors[index := names.index(name)] is None]
+        self._parts = [(names.index(name), names.index(whole), at) for name, (whole, at) in call.parts.items()]
         self._starts = [launch.load(self._target, names) for launch in call.launches]
 
     def resized(self, tensors: Sequence[Any]) -> "_Prepared | None":
         """The call for tensors that differ from this one's only as `Call.resize` allows, if these are such."""
-        count, guards = len(self._match_any_shape), []
-        if not all(map(operator.call, self._match_any_shape, tensors)):
-            return None
+        guards = []
         for index, matches, size, span in self.guards:
-            if index < count:
-                matches, span = _guard(tensors[index]), span_bytes(tensors[index])
-            elif not matches(tensors[index]):
+            if not self._match_any_shape.get(index, matches)(x := tensors[index]):
                 return None
-            if tensors[index].untyped_storage().nbytes() < tensors[index].storage_offset() * size + span:
+            if index in self._match_any_shape:
+                matches, span = _guard(x), span_bytes(x)
+            if x.untyped_storage().nbytes() < x.storage_offset() * size + span:
                 return None
             guards.append((index, matches, size, span))
-        if not (self.resize and (call := self.resize(*tensors[:count]))):
+        if not (self.resize and (call := self.resize(*map(tensors.__getitem__, self._owner.resizable)))):
             return None
         resized = object.__new__(_Prepared)  # `copy.copy` would take ten times as long.
         vars(resized).update(vars(self), guards=guards, verified=[-1] * len(tensors))
@@ -296,6 +300,8 @@ class _Prepared:
         for index, shape, strides, dtype in self._new:
             tensors[index] = new = self._target.empty(shape, strides, dtype)
             addresses[index] = new.data_ptr()
+        for index, whole, offset in self._parts:
+            addresses[index] = addresses[whole] + offset
         for index, value in self._fills:
             tensors[index].fill_(value)
         for index in self._written:
@@ -319,9 +325,8 @@ def _guard(tensor: Tensor, any_shape: bool = False) -> Callable[[Tensor], bool]:
 
     It compares the class, type, device, shape, strides and requires_grad, and all dispatch keys: the tensor's, such as
     the negative bit, and the thread's, which show tracers and torch.func's transforms. With `any_shape`, it ignores
-    the strides and all extents but the last.
+    the strides and extents.
     """
     guards: Any = torch._C._dynamo.guards
-    free = [None] * tensor.dim()
-    sizes, strides = ([[*free[1:], *tensor.shape[-1:]]], [free]) if any_shape else (None, None)
-    return guards.TensorGuards(tensor, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    free = [[None] * tensor.dim()] if any_shape else None
+    return guards.TensorGuards(tensor, dynamic_dims_sizes=free, dynamic_dims_strides=free).check

@@ -12,9 +12,9 @@ slow_on_blackwell = pytest.mark.slow_on("sm100")
 
 
 class FeedForward(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, width=64):
         super().__init__()
-        self.w1, self.w2, self.w3 = (torch.nn.Linear(64, 64, bias=False) for _ in range(3))
+        self.w1, self.w2, self.w3 = (torch.nn.Linear(width, width, bias=False) for _ in range(3))
 
     def forward(self, x):
         return self.w2(self.w3(x) * F.silu(self.w1(x)))
@@ -32,6 +32,15 @@ class Clamped(FeedForward):
 
 def converted(model, **keywords):
     return cutekit.nn.convert(model, verbose=False, **keywords)
+
+
+def as_checkpoint(model):
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight, layer.weight_scale_inv = map(
+                torch.nn.Parameter, cutekit.quantize(layer.weight.detach(), "128x128")
+            )
+    return model
 
 
 @slow_on_blackwell
@@ -108,8 +117,44 @@ def test_training_in_fp8(device, recipe):
 def test_inference_from_a_block_scaled_checkpoint(device):
     layer, x = torch.nn.Linear(128, 144).to(device, torch.bfloat16), normal(48, 128, device=device)
     with torch.no_grad():
-        expected, (weight, scale) = layer(x).double(), cutekit.quantize(layer.weight, "128x128")
-        layer.weight, layer.weight_scale_inv = torch.nn.Parameter(weight), torch.nn.Parameter(scale)
-        direct = converted(layer)(x.view(2, 24, 128))
+        expected = layer(x).double()
+        direct = converted(as_checkpoint(layer))(x.view(2, 24, 128))
         assert error(direct.flatten(0, 1), expected) < 5e-2 and torch.equal(layer(x.view(2, 24, 128)), direct)
     assert torch.equal(layer(x.view(2, 24, 128)), direct)  # Now torch sees it, as two operators.
+
+
+@slow_on_blackwell
+@pytest.mark.parametrize("frozen", ["", "x w2", "x w1", "w1 w2 w3"])
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.sample(8)
+def test_a_gated_mlp_trains_in_fp8_as_its_layers_would(device, frozen, compiles):
+    model = converted(FeedForward(128).to(device), fp8="block")
+    x, grad = torch.randn(2, 24, 128, device=device), normal(2, 24, 128, device=device)
+    tensors = {"x": x} | {name: layer.weight for name, layer in model.named_children()}
+    learning = [x for name, x in tensors.items() if x.requires_grad_(name not in frozen).requires_grad]
+
+    def results(function):
+        with torch.autocast(device.type, torch.bfloat16):
+            y = function(x)
+        return y.grad_fn.next_functions[0][0], y.detach(), *torch.autograd.grad(y, learning, grad)
+
+    node, *fused = results(torch.compile(model, backend="aot_eager", fullgraph=True) if compiles else model)
+    model.w2.register_forward_hook(lambda *_: None)
+    other_node, *apart = results(model)
+    assert compiles or "Fp8Mlp" in node.name() and "Fp8Linear" in other_node.name()
+    assert all(x.dtype == y.dtype and error(x, y.double()) < 3e-2 for x, y in zip(fused, apart, strict=True))
+
+
+@slow_on_blackwell
+@pytest.mark.parametrize("recipe", [None, "tensor", "row", "block"])
+@pytest.mark.sample(4)
+def test_a_gated_mlp_infers_in_fp8(device, recipe):
+    """With no recipe, its weights are a checkpoint's."""
+    model, x = FeedForward(128).to(device, torch.bfloat16), normal(48, 128, device=device)
+    with torch.no_grad():
+        expected = copy.deepcopy(model).double()(x.double())
+        model = converted(model if recipe else as_checkpoint(model), fp8=recipe)
+        result = model(x)
+        assert 1e-2 < error(result, expected) < 9e-2 and "fused" in cutekit.nn.report(model).converted[""]
+        assert torch.equal(model(x[:40]), result[:40]) or recipe == "tensor"
+        assert torch.equal(model(x.T.contiguous().T), result)  # This takes separate calls.

@@ -19,22 +19,22 @@ OPTIONS = {
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
 @pytest.mark.parametrize("name", [*OPTIONS, "packed"])
 def test_a_new_length_launches_what_the_whole_path_would(arch, name):
-    rng, short, starts = random.Random(0), Recorder(arch, out=-2), empty(3, dtype=torch.int32)
+    rng, short, starts = random.Random(0), Recorder(arch, out=slice(-2, -1)), empty(3, dtype=torch.int32)
     options = OPTIONS.get(name, {"cu_seqlens_q": starts, "cu_seqlens_k": starts})
     for _ in range(30):
         queries, keys = (round(2 ** rng.uniform(0, 12)) for _ in range(2))
         k = empty(2, 2, keys, 64).transpose(1, 2) if rng.random() < 0.5 else empty(2, keys + 5, 2, 64)[:, :keys]
         tensors = empty(2, queries, 8, 64), k, empty(2, keys, 2, 64)
-        for target in (short, whole := Recorder(arch, out=-2)):
+        for target in (short, whole := Recorder(arch, out=slice(-2, -1))):
             with use_target(target):
                 cutekit.attention(*(x[0] if name == "packed" else x for x in tensors), **options)
-        assert short.last == whole.last, (queries, keys)
+        assert short.take() == whole.take(), (queries, keys)
     assert short.prepared == 1
 
 
 def test_what_differs_in_more_than_lengths_takes_the_whole_path():
     q, k = empty(2, 5, 4, 64), empty(2, 9, 2, 64)
-    with use_target(Recorder("sm_90a", out=-2)) as target:
+    with use_target(Recorder("sm_90a", out=slice(-2, -1))) as target:
         cutekit.attention(q, k, k)
         for count, given in enumerate([(q[:1], k[:1]), (q[:, :, :2], k), (q[:, :0], k), (q, k[:, :0])], 2):
             assert cutekit.attention(*given, given[1]).shape == given[0].shape and target.prepared == count

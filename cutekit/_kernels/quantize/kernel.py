@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from cutlass import Float32, Int32, Int64, cute
 
@@ -86,7 +86,7 @@ class Tiling:
         return self.threads[0] * self.height, self.threads[1] * self.runs * self.run
 
 
-class _Word(NamedTuple):
+class Word(NamedTuple):
     """A register of the input, and the (row, column) of its elements, counted from the thread's first."""
 
     bits: Value
@@ -118,6 +118,8 @@ class Quantize:
     phase: Literal["measure", "apply", "both"]
     with_transpose: bool = False
     _is_transposed: bool = False  # Such a one only works on the registers of another.
+    _operands: ClassVar[Any] = Operands
+    _launch_options: ClassVar[dict[str, int]] = {}
 
     @property
     def _orientations(self) -> list["Quantize"]:
@@ -129,6 +131,14 @@ class Quantize:
     @property
     def _shared_bytes(self) -> int:
         return 4 * self.tiling.tile[0] * self.tiling.warps[1] if self.by_row else 4 * WARP
+
+    @property
+    def _all_shared_bytes(self) -> int:
+        return sum(each._shared_bytes for each in self._orientations)
+
+    @property
+    def _threads(self) -> int:
+        return math.prod(self.tiling.threads)
 
     @property
     def _counts(self) -> tuple[int, int]:
@@ -148,35 +158,39 @@ class Quantize:
         count = Int32(0)
         strides = (Strides.example(),) * self._counts[1]
         params = QuantizeParams(count, count, strides, (FastDivmod.example(),) * 3, count)
-        return example_arguments(Operands, (), params)
+        return example_arguments(self._operands, (), params)
 
     @cute.jit
     def __call__(self, *arguments: Any) -> None:
-        addresses, _, params, _, stream = Arguments.of(Operands, arguments)
-        threads = self.tiling.threads[0] * self.tiling.threads[1]
+        addresses, _, params, _, stream = Arguments.of(self._operands, arguments)
         self.kernel(addresses[: self._counts[0]], params).launch(
             grid=(params.ctas, 1, 1),
-            block=(threads, 1, 1),
-            smem=sum([each._shared_bytes for each in self._orientations]),
+            block=(self._threads, 1, 1),
+            smem=self._all_shared_bytes,
             use_pdl=True,
             stream=stream,
+            **self._launch_options,
         )
 
     @cute.kernel
     def kernel(self, addresses: Any, params: Any) -> None:
-        self._convert_tile(Operands(*addresses), params)
+        self._convert_tile(self._operands(*addresses), params)
 
     kernel.set_name_prefix("cutekit_quantize", remove_cutlass_symbol=True, keep_mangled_name=False)
 
     def _convert_tile(self, at: Operands, params: QuantizeParams) -> None:
         words, place = self._load_tile(at.x, params)
-        self._convert(words, place, at[1:4], params.strides[1:3], 0)
-        for other in self._orientations[1:]:
-            words = [_Word(bits, tuple(at[::-1] for at in places)) for bits, places in words]
-            place = Place(place.tile[::-1], place.first[::-1], place.left[::-1], place.batch)
-            other._convert(words, place, at[4:7], params.strides[3:], self._shared_bytes)
+        self._convert_each_way(words, place, at[1:7], params)
 
-    def _load_tile(self, x: Value, params: QuantizeParams) -> tuple[list[_Word], Place]:
+    def _convert_each_way(self, words: Sequence[Word], place: Place, at: Sequence[Any], params: QuantizeParams) -> None:
+        """`at` has the addresses of each orientation's values, scales and maxima."""
+        self._convert(words, place, at[:3], params.strides[1:3], 0)
+        for other in self._orientations[1:]:
+            words = [Word(bits, tuple(where[::-1] for where in places)) for bits, places in words]
+            place = Place(place.tile[::-1], place.first[::-1], place.left[::-1], place.batch)
+            other._convert(words, place, at[3:], params.strides[3:], self._shared_bytes)
+
+    def _load_tile(self, x: Value, params: QuantizeParams) -> tuple[list[Word], Place]:
         tiling, index = self.tiling, cute.arch.block_idx()[0]
         pdl_launch_dependents()
         # The second pass runs backwards, to start on what the first left in L2.
@@ -191,7 +205,7 @@ class Quantize:
         return words, Place((tile_row, tile_column), (row, column), left, batch)
 
     def _convert(
-        self, words: Sequence[_Word], place: Place, outputs: Sequence[Value], strides: Sequence[Strides], scratch: int
+        self, words: Sequence[Word], place: Place, outputs: Sequence[Value], strides: Sequence[Strides], scratch: int
     ) -> None:
         """`outputs` are the addresses of the values, scales and maxima. `scratch` is an offset in shared memory."""
         tiling, (out, scales, maxima), ((tile_row, tile_column), (row, column), left, batch) = (
@@ -240,9 +254,9 @@ class Quantize:
         step = self.tiling.threads[1] * self.tiling.run
         return [(row, run * step) for row in range(self.tiling.height) for run in range(self.tiling.runs)]
 
-    def _load(self, start: Value, strides: Strides, left: tuple[Value, Value]) -> list[_Word]:
+    def _load(self, start: Value, strides: Strides, left: tuple[Value, Value]) -> list[Word]:
         """Zeros stand for what is past the edge. A vector is wholly inside or wholly outside."""
-        size, along, words = ELEMENT_BYTES[self.source], self.tiling.along, list[_Word]()
+        size, along, words = ELEMENT_BYTES[self.source], self.tiling.along, list[Word]()
         steps = [size if mode == along else strides[mode] for mode in (0, 1)]
         count, per_word = (1, 1) if along is None else (4, 4 // size)
         elements = [(row, first + i) for row, first in self._run_starts() for i in range(self.tiling.run)]
@@ -253,10 +267,10 @@ class Quantize:
             row, column = places[at][0]
             address = start + Int64(row) * steps[0] + Int64(column) * steps[1]
             inside = (left[0] > row) & (left[1] > column)
-            words += map(_Word, load_words("global", address, count, kind, inside, 8 * size * per_word), places[at:])
+            words += map(Word, load_words("global", address, count, kind, inside, 8 * size * per_word), places[at:])
         return words
 
-    def _largest(self, words: Sequence[_Word]) -> list[Value]:
+    def _largest(self, words: Sequence[Word]) -> list[Value]:
         """This thread's largest magnitude in each group, or NaN. 16-bit elements are compared two at a time."""
         alike: dict[tuple[int, ...], list[Value]] = {}
         for word in words:
@@ -291,7 +305,7 @@ class Quantize:
             for slot in slots
         ]
 
-    def _store(self, words: Sequence[_Word], scales: Sequence[Value], start: Value, pitch: Value, left: Any) -> None:
+    def _store(self, words: Sequence[Word], scales: Sequence[Value], start: Value, pitch: Value, left: Any) -> None:
         held = {place: (word.bits, i) for word in words for i, place in enumerate(word.places)}
         inverses, run = [reciprocal(scale) for scale in scales], self.tiling.run
         for row, column in self._run_starts():

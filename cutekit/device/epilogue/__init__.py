@@ -1,6 +1,6 @@
 """From a GEMM's accumulators to global memory: scales, bias, activation, split-K reduction and the store."""
 
-from cutekit.device.epilogue._activations import ACTIVATIONS, activate
+from cutekit.device.epilogue._activations import ACTIVATIONS, activate, activate_with_slope
 from cutekit.device.epilogue._deferred import DeferredStore
 from cutekit.device.epilogue._split_k import SplitKPartials
 from cutekit.device.epilogue._terms import (
@@ -37,4 +37,5 @@ __all__ = [
     "FLOAT32_RANGE",
     "TileWriter",
     "activate",
+    "activate_with_slope",
 ]

@@ -11,6 +11,8 @@ _LOG2_E = math.log2(math.e)
 # Abramowitz and Stegun, formula 7.1.26: erfc(x) = t·polynomial(t)·exp(-x²), where t = 1 / (1 + px).
 _ERFC_P = 0.3275911
 _ERFC_POLYNOMIAL = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+_TANH_SCALE = 2 * math.sqrt(2 / math.pi)
+_TANH_CUBIC = 0.044715 * _TANH_SCALE
 
 
 def _relu(x: Value) -> Value:
@@ -21,26 +23,44 @@ def _sigmoid(x: Value) -> Value:
     return reciprocal(1.0 + exp2(x * -_LOG2_E))
 
 
-def _gelu(x: Value) -> Value:
+def _normal_cdf(x: Value) -> Value:
     t = reciprocal(1.0 + fabs(x) * (_ERFC_P / math.sqrt(2)))
     tail = 0.5 * _ERFC_POLYNOMIAL[0] * t
     for coefficient in _ERFC_POLYNOMIAL[1:]:
         tail = (tail + 0.5 * coefficient) * t
-    tail = tail * exp2(x * x * (-0.5 * _LOG2_E))
-    return x * select(x > 0.0, 1.0 - tail, tail)
+    tail = tail * _bell(x)
+    return select(x > 0.0, 1.0 - tail, tail)
 
 
-def _gelu_tanh(x: Value) -> Value:
-    scale = 2 * math.sqrt(2 / math.pi)
-    return x * _sigmoid(x * (scale + x * x * (0.044715 * scale)))
+def _bell(x: Value) -> Value:
+    return exp2(x * x * (-0.5 * _LOG2_E))
+
+
+def _tanh_cdf(x: Value) -> Value:
+    return _sigmoid(x * (_TANH_SCALE + x * x * _TANH_CUBIC))
 
 
 ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "relu": _relu,
-    "gelu": _gelu,
-    "gelu_tanh": _gelu_tanh,
+    "gelu": lambda x: x * _normal_cdf(x),
+    "gelu_tanh": lambda x: x * _tanh_cdf(x),
     "silu": lambda x: x * _sigmoid(x),
 }
+
+
+def activate_with_slope(activation: str, x: Value) -> tuple[Value, Value]:
+    """The value and the derivative of "silu", "gelu" or "gelu_tanh", each of which is `x` times a share of it."""
+    if activation == "gelu":
+        share, growth = _normal_cdf(x), _bell(x) * math.sqrt(0.5 / math.pi)
+    elif activation == "gelu_tanh":
+        share = _tanh_cdf(x)
+        growth = share * (1.0 - share) * (_TANH_SCALE + x * x * (3 * _TANH_CUBIC))
+    elif activation == "silu":
+        share = _sigmoid(x)
+        growth = share * (1.0 - share)
+    else:
+        raise ValueError(f'activation is {activation!r}. Use "silu", "gelu" or "gelu_tanh".')
+    return x * share, share + x * growth
 
 
 def _times_sigmoid(x: Value, argument: Value) -> Value:

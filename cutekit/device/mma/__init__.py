@@ -14,7 +14,7 @@ from cutekit.device.mma._tcgen05 import (
 )
 from cutekit.device.mma._tiles import mma, torch_allows_tf32, wait_for_mma
 from cutekit.device.mma._tmem import TMEM_COLUMNS, TensorMemory
-from cutekit.device.mma._wgmma import WGMMA_ROWS, wait_for_wgmma, wgmma
+from cutekit.device.mma._wgmma import WGMMA_ROWS, hold_schedule, wait_for_wgmma, wgmma
 
 __all__ = [
     "Accumulator",
@@ -28,6 +28,7 @@ __all__ = [
     "copy_scale_atom",
     "fence_after_sync",
     "fence_before_sync",
+    "hold_schedule",
     "instruction_descriptor",
     "mma",
     "tcgen05_mma",

@@ -182,4 +182,5 @@ def _schedule(tensors: Any, problem: Problem, hints: Hints, choice: Choice, addr
     ])  # fmt: skip
 
 
-ATTENTION = Operator(Operands, _prepare, outputs=["out"], resizable=3, kept=lambda shape: (shape[:-3], shape[-2:]))
+_RESIZABLE = dict.fromkeys("qkv", lambda shape: (shape[:-3], shape[-2:]))
+ATTENTION = Operator(Operands, _prepare, outputs=["out"], resizable=_RESIZABLE)

@@ -19,7 +19,7 @@ from cutekit.ops.gemm._checks import Options, check
 from cutekit.ops.gemm._launch import tma_launch
 from cutekit.ops.gemm._problem import Problem
 from cutekit.ops.gemm._repack import narrow_scales, needs_repacking, repacked, unready_blocks
-from cutekit.ops.gemm._resize import can_resize, resizer
+from cutekit.ops.gemm._resize import WITH_ROWS, can_resize, resizer
 from cutekit.runtime import Target
 from cutekit.runtime._tune import fastest
 
@@ -108,4 +108,4 @@ def _prepare(tensors: Operands, options: tuple[Any, ...], target: Target) -> Cal
     return Call([chosen.launch] if chosen.launch else [], {"out": chosen.out}, is_current=is_current, resize=resize)
 
 
-GEMM = Operator(Operands, _prepare, outputs=["out"], in_place=["c"])  # Its numbers are alpha and beta.
+GEMM = Operator(Operands, _prepare, ["out"], in_place=["c"], resizable=WITH_ROWS)  # Its numbers are alpha and beta.

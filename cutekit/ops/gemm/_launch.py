@@ -71,7 +71,7 @@ class Launcher:
         self._is_persistent, strides = kernel.is_persistent, kernel_strides(problem)
         self._strides = strides.out, tuple(strides.terms)
         plans = zip(("a", "b", "out"), (*(load.plan for load in kernel.loads[:2]), kernel.out_plan), strict=True)
-        self._maps = [_Map.checked(problem, name, plan) for name, plan in plans if plan]
+        self._maps = [CheckedMap.checked(problem, name, plan) for name, plan in plans if plan]
         self._blocks = block_extents(problem, kernel, self._batches)
 
     def params(self, config: GemmConfig, m: int, n: int) -> tuple[GemmParams, int]:
@@ -117,23 +117,24 @@ class Launcher:
         return params, 0 if in_cluster else (schedule.items - schedule.whole) * size * self._partial_bytes
 
 
-class _Map(NamedTuple):
-    """An operand's checked descriptor. `places` pairs each of its dimensions that is M or N with 0 or 1."""
+class CheckedMap(NamedTuple):
+    """An operand's checked descriptor. `places` pairs each dimension that may change with a place in `with_extents`."""
 
     extents: MapExtents
     places: list[tuple[int, int]]
 
     @classmethod
-    def checked(cls, problem: Problem, name: str, plan: Any) -> "_Map":
+    def checked(cls, problem: Problem, name: str, plan: Any) -> "CheckedMap":
+        """One whose M and N may change."""
         view, shape = getattr(problem.views, name), (*problem.extents(name), *problem.batches[:2])
         descriptor = plan.check(shape, view.strides[:4], view.misalignment, store=name == "out")
         modes = enumerate(problem.modes(name))
         return cls(MapExtents.of(descriptor), [(plan._scheme.basis[i][0], "mn".index(x)) for i, x in modes if x != "k"])
 
-    def with_extents(self, *m_and_n: int) -> MapExtents:
+    def with_extents(self, *extents: int) -> MapExtents:
         dims = list(self.extents.global_dim)
         for dim, axis in self.places:
-            dims[dim] = m_and_n[axis]
+            dims[dim] = extents[axis]
         return MapExtents(tuple(dims), self.extents.global_strides)
 
 

@@ -1,6 +1,6 @@
 """`cutekit.quantize`, and `torch.ops.cutekit.quantize`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import torch
@@ -8,12 +8,12 @@ from torch import Tensor
 
 from cutekit._kernels.gemm.scales import SCALE_BLOCK
 from cutekit._kernels.quantize.kernel import Operands
-from cutekit.ops._call_path import Call, NewTensor, Operator, needs_dispatcher
+from cutekit.ops._call_path import Call, Launch, NewTensor, Operator, last_extent, needs_dispatcher
 from cutekit.ops._dispatcher import Args, Rules, TorchOperator
 from cutekit.ops._tensors import FP8_TYPES, NO_FP8_GRADIENT
 from cutekit.ops.copy import copy
 from cutekit.ops.quantize._blocks import RECIPES, Options, quantize_blocks
-from cutekit.ops.quantize._choice import check_source, launches, launches_for_both
+from cutekit.ops.quantize._choice import MAX_EXTENT, check_source, launches, launches_for_both, with_rows
 from cutekit.runtime import Target
 
 _GRANULARITIES = ("tensor", "row", "column", "1x128", "128x128")
@@ -101,7 +101,7 @@ def _check(x: Tensor, granularity: str, dtype: torch.dtype) -> None:
         raise ValueError(f"granularity is {granularity!r}. Use one of {known}.")
 
 
-def _outputs(x: Tensor, granularity: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def new_outputs(x: Tensor, granularity: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """1×128 scales are column-major, since a GEMM reads those of neighbouring rows together."""
     *batch, rows, columns = x.shape
     down, across = ((extent + SCALE_BLOCK - 1) // SCALE_BLOCK for extent in (rows, columns))
@@ -116,7 +116,7 @@ def _outputs(x: Tensor, granularity: str, dtype: torch.dtype) -> tuple[Tensor, T
 def _prepare(tensors: Operands, options: tuple[str, torch.dtype], target: Target) -> Call:
     x = tensors.x
     _check(x, *options)
-    q, scale = _outputs(torch.empty(x.shape, device="meta"), *options)
+    q, scale = new_outputs(torch.empty(x.shape, device="meta"), *options)
     new = {"q": NewTensor.like(q), "scale": NewTensor.like(scale)}
     if not x.numel():
         return Call(new=new, fills={"scale": 1})
@@ -124,8 +124,23 @@ def _prepare(tensors: Operands, options: tuple[str, torch.dtype], target: Target
     if found is None:
         return Call(substitute=lambda given: Operands(copy(given.x.detach())))
     if len(found) == 1:
-        return Call(found, new)
+        return Call(found, new, resize=_resizer(x, found[0], options[1]) if options[0] == "1x128" else None)
     return Call(found, new | {"maxima": new["scale"]}, fills={"maxima": 0})
+
+
+def _resizer(first: Tensor, launch: Launch, dtype: torch.dtype) -> Callable[[Tensor], Call | None] | None:
+    """`Call.resize`, for a contiguous input with other rows."""
+    columns = first.shape[-1]
+    blocks = -(-columns // SCALE_BLOCK)
+
+    def resize(x: Tensor) -> Call | None:
+        rows = x.shape[:-1]
+        if not (1 < (count := rows.numel()) <= MAX_EXTENT and x.is_contiguous()):
+            return None
+        scale = NewTensor((*rows, blocks), (*NewTensor.contiguous(rows, dtype).strides, count), torch.float32)
+        return Call([with_rows(launch, count)], {"q": NewTensor.contiguous(x.shape, dtype), "scale": scale})
+
+    return resize if first.is_contiguous() and first.numel() > columns > 1 else None
 
 
 def _prepare_both(tensors: Operands, options: tuple[str, torch.dtype], target: Target) -> Call:
@@ -133,7 +148,11 @@ def _prepare_both(tensors: Operands, options: tuple[str, torch.dtype], target: T
     _check(x, *options)
     like = torch.empty(x.shape, device="meta")
     outputs = dict(
-        zip(("q", "scale", "q_t", "scale_t"), (*_outputs(like, *options), *_outputs(like.mT, *options)), strict=True)
+        zip(
+            ("q", "scale", "q_t", "scale_t"),
+            (*new_outputs(like, *options), *new_outputs(like.mT, *options)),
+            strict=True,
+        )
     )
     new = {name: NewTensor.like(output) for name, output in outputs.items()}
     if not x.numel():
@@ -154,7 +173,7 @@ class _Quantize(Rules):
         return done.q, done.scale
 
     def fake(self, args: Args) -> tuple[Tensor, ...]:
-        return _outputs(args.x, args.granularity, args.dtype)
+        return new_outputs(args.x, args.granularity, args.dtype)
 
     def why_no_gradient(self, args: Args) -> str:
         return NO_FP8_GRADIENT
@@ -171,8 +190,8 @@ class _QuantizeBoth(_Quantize):
         return _of_both(QUANTIZE_BOTH.run(Operands(args.x), (), (args.granularity, args.dtype)))
 
     def fake(self, args: Args) -> tuple[Tensor, ...]:
-        return *super().fake(args), *_outputs(args.x.mT, args.granularity, args.dtype)
+        return *super().fake(args), *new_outputs(args.x.mT, args.granularity, args.dtype)
 
 
-QUANTIZE, QUANTIZE_BOTH = Operator(Operands, _prepare), Operator(Operands, _prepare_both)
+QUANTIZE, QUANTIZE_BOTH = Operator(Operands, _prepare, resizable={"x": last_extent}), Operator(Operands, _prepare_both)
 _quantize, _quantize_both = TorchOperator(_Quantize()), TorchOperator(_QuantizeBoth())

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -20,9 +20,9 @@ from cutekit.ops._tensors import HALF_TYPES, check_dense, dtype_name
 
 _SOURCE_TYPES = (*HALF_TYPES, torch.float32)
 _BLOCK_RUN = 16  # neighbouring elements in a thread, for which it works out one scale
-_MAX_EXTENT = 2**31 - 2**17  # The last tile reaches past the edge, and is indexed in 32 bits.
+MAX_EXTENT = 2**31 - 2**17  # The last tile reaches past the edge, and is indexed in 32 bits.
 _SPLIT_THREADS = 256  # across a tile, where a group spans many
-_SQUARE = Tiling(1, warps=(4, 2), lanes_across=8, height=VECTOR, runs=1)
+SQUARE = Tiling(1, warps=(4, 2), lanes_across=8, height=VECTOR, runs=1)
 _TRANSPOSED = Operands("x", "q_t", "scale_t", "maxima_t", "q", "scale", "maxima", "tensor_scale")
 
 
@@ -68,9 +68,23 @@ def launches_for_both(x: Tensor, outputs: Operands, granularity: str) -> list[La
         ]
         modes = _modes(own[0].shape, strides, fixed=2)
         if len(modes) == 4 and _vector_mode(x, modes) == 1 and modes[1].extent % VECTOR == 0:
-            return [each._replace(roles=roles) for each in _launches(x, outputs.q.dtype, granularity, modes, _SQUARE)]
+            return [each._replace(roles=roles) for each in _launches(x, outputs.q.dtype, granularity, modes, SQUARE)]
     first, second = (launches(*side, granularity) for side in sides)
     return first and second and first + [each._replace(roles=_TRANSPOSED) for each in second]
+
+
+def with_rows(launch: Launch, rows: int) -> Launch:
+    """The launch for a contiguous matrix with 1×128 scales, if it had that many rows."""
+    first, kernel = launch.params, cast(Quantize, launch.kernel)
+    (across, _, batches), (of_x, of_q, of_scale) = first.tiles, first.strides
+    down = -(-rows // kernel.tiling.tile[0])
+    strides, tiles = (of_x, of_q, of_scale._replace(column=4 * rows)), (across, FastDivmod.of(down), batches)
+    return launch._replace(params=QuantizeParams(rows, first.columns, strides, tiles, across.value * down))
+
+
+def square_params(x: Tensor, outputs: Sequence[Tensor]) -> QuantizeParams:
+    """For `SQUARE` tiles of a matrix whose values and scales, and then those of its transpose, are `outputs`."""
+    return _params(x, _modes(x.shape, [y.stride() for y in (x, *outputs)], fixed=2), SQUARE, (1, 4, 1, 4))
 
 
 def block_launches(tensors: Operands, blocked: bool, rounds_up: bool, measures: bool) -> list[Launch] | None:
@@ -105,8 +119,8 @@ def block_tiling(along: int, size: int, blocked: bool) -> Tiling:
 def _params(x: Tensor, modes: list[_Mode], tiling: Tiling, sizes: Sequence[int], row_step: int = 1) -> QuantizeParams:
     """`sizes` are those of the outputs' elements. The grid covers a whole number of `row_step` rows."""
     columns, rows, *batches = modes
-    if max(rows.extent, columns.extent) > _MAX_EXTENT:
-        raise ValueError(f"x has shape {tuple(x.shape)}, and the limit on an extent is {_MAX_EXTENT}. Split it.")
+    if max(rows.extent, columns.extent) > MAX_EXTENT:
+        raise ValueError(f"x has shape {tuple(x.shape)}, and the limit on an extent is {MAX_EXTENT}. Split it.")
     covered = -(-rows.extent // row_step) * row_step
     counts = [-(-columns.extent // tiling.tile[1]), -(-covered // tiling.tile[0]), *(mode.extent for mode in batches)]
     in_bytes = tuple(
@@ -148,7 +162,7 @@ def _modes(shape: Sequence[int], strides: Sequence[Sequence[int]], fixed: int) -
         if (
             last
             and mode.strides == tuple(last.extent * s for s in last.strides)
-            and last.extent * mode.extent <= _MAX_EXTENT
+            and last.extent * mode.extent <= MAX_EXTENT
         ):
             modes[-1] = last._replace(extent=last.extent * mode.extent)
         elif mode.extent > 1 or not modes:

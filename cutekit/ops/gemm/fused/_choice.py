@@ -14,12 +14,11 @@ from cutekit.ops.copy import copy
 from cutekit.ops.gemm import _block_scaled, heuristics
 from cutekit.ops.gemm._problem import TMA_ALIGNMENT
 from cutekit.ops.gemm._repack import narrow_scales, packed_copy, repacked, unready_blocks, zeros_for
-from cutekit.ops.gemm._resize import can_resize
 from cutekit.ops.gemm.fused import _menu
 from cutekit.ops.gemm.fused._checks import Checked, FusedOptions, check_fused, scale_shape, split_halves, straddles
 from cutekit.ops.gemm.fused._launch import fused_launch
 from cutekit.ops.gemm.fused._problem import FusedProblem
-from cutekit.ops.gemm.fused._resize import resizer
+from cutekit.ops.gemm.fused._resize import RESIZABLE, resizer
 from cutekit.ops.quantize._reblock import ATOM_SHAPE, reblocked
 from cutekit.runtime import Target
 
@@ -162,15 +161,15 @@ def _packed(given: FusedOperands, copies: bool, names: Sequence[str], problem: F
 
 
 def _prepare(tensors: FusedOperands, options: tuple[Any, ...], target: Target) -> Call:
-    chosen = select(tensors, FusedOptions(*options), target)
+    named = FusedOptions(*options)
+    chosen = select(tensors, named, target)
     if stand_ins := chosen.stand_ins:
         return Call(substitute=lambda given: stand_ins.replace(given, True))
     if chosen.launch is None:  # There may be rows and no groups.
         return Call(new=chosen.new, fills=dict.fromkeys(chosen.new, 0))
-    problem, resize = chosen.problem, None
-    if chosen.ranked and not problem.ragged and [*chosen.new] == ["out"] and can_resize(problem, tensors):
-        resize = resizer(problem, chosen.launch, chosen.new["out"].dtype, target)
+    resize = resizer(chosen.problem, tensors, named, chosen.launch, chosen.new, target) if chosen.ranked else None
     return Call([chosen.launch], chosen.new, resize=resize)
 
 
-FUSED = Operator(FusedOperands, _prepare, outputs=["out", "out_scale"], in_place=["c"])  # Its numbers: alpha, beta.
+# Its numbers are alpha and beta.
+FUSED = Operator(FusedOperands, _prepare, outputs=["out", "out_scale"], in_place=["c"], resizable=RESIZABLE)

@@ -89,12 +89,18 @@ def nominal_rows(m: int) -> int:
     return -(-m // step) * step
 
 
+def nominal_total(rows: int) -> int:
+    """The same for the rows of all groups together, which it rounds to four bits."""
+    step = 1 << max(rows.bit_length() - 4, 0)
+    return (rows + step // 2) // step * step
+
+
 def _groups(problem: FusedProblem, rows: int) -> tuple[float, float, float, float]:
     """Products with work to do; and in each, its tiles along M, the rows that they multiply, and its K."""
     if problem.ragged is None:
         tiles = -(-problem.m // rows)
         return problem.batch_count, tiles, tiles * rows, problem.k
-    groups, total = problem.batches[1], max(1, problem.expected)
+    groups, total = problem.batches[1], max(1, nominal_total(problem.expected))
     if problem.ragged == "k":
         tiles = -(-problem.m // rows)
         return groups, tiles, tiles * rows, total / groups + WGMMA_ROWS / 2
@@ -112,7 +118,7 @@ def estimate(problem: FusedProblem, config: Any, occupancy: Occupancy, rates: Ra
     slots = int(occupancy.clusters(ctas_m * ctas_n))
     is_even = problem.ragged is None or problem.ragged == "m" and tiles_m == 1
     waves = math.ceil(tiles / slots) if is_even else max(1.0, tiles / slots + 0.5)
-    real_rows = problem.expected / products if problem.ragged == "m" else nominal_rows(problem.m)
+    real_rows = nominal_total(problem.expected) / products if problem.ragged == "m" else nominal_rows(problem.m)
     own_rows = multiplied / tiles_m / ctas_m
     loaded = min(own_rows, max(16, real_rows)) if rows == WGMMA_ROWS else own_rows
     mma = own_rows * columns * rates.mma

@@ -131,7 +131,10 @@ def _offered_for(problem: Problem, occupancy: Occupancy, whole_menu: bool) -> tu
     # Along a column-major output, whether M ends on 16 bytes decides how it is stored.
     typical_m = int(_TYPICAL_M[-1]) + problem.out.is_column_major * bool(problem.m * problem.out.element_bytes % 16)
     typical_card = typical_occupancy("sm90", occupancy.sm_count)  # so that a cache warmed without a GPU serves any
-    return _offered(dataclasses.replace(problem, m=typical_m), typical_card, whole_menu)
+    views = problem.views
+    if scale := views.scale_a:  # Its pitch may follow M, and no kernel depends on it.
+        views = views._replace(scale_a=scale._replace(strides=tuple(min(stride, 1) for stride in scale.strides)))
+    return _offered(dataclasses.replace(problem, m=typical_m, views=views), typical_card, whole_menu)
 
 
 def _costs(kernels: Kernels, m: np.ndarray, occupancy: Occupancy) -> tuple[np.ndarray, ...]:
