@@ -108,6 +108,10 @@ class _HopperGemm(GemmKernel):
         return ScaleProducts(scales.sides, columns) if has_room else scales
 
     @property
+    def scale_warps(self) -> int:
+        return self.scales.warps if self.scales else 0
+
+    @property
     def math_warps(self) -> int:
         return self.config.warpgroups * WARPGROUP // WARP
 
@@ -155,7 +159,7 @@ class _HopperGemm(GemmKernel):
 
     @property
     def threads(self) -> int:
-        loading = 1 + bool(self.scales) + self.gather_warps
+        loading = 1 + self.scale_warps + self.gather_warps
         return self.math_warps * WARP + (WARPGROUP if self.uses_setmaxnreg else WARP * loading)
 
     @property
@@ -204,7 +208,7 @@ class _HopperGemm(GemmKernel):
             )
         consumers = self.team * WARPGROUP // WARP
         operands = Pipeline.allocate(memory, stages, self.loads, consumers, self.cluster, self.scale_words)
-        operands = replace(operands, full_arrivals=operands.full_arrivals + self.gather_warps)
+        operands = replace(operands, full_arrivals=1 + self.scale_warps + self.gather_warps)
         return _Memory(operands, staging, self.allocate_scheduler(memory, self.math_warps), memory.bytes)
 
     @property
@@ -243,12 +247,12 @@ class _HopperGemm(GemmKernel):
     kernel.set_name_prefix("cutekit_gemm_sm90", remove_cutlass_symbol=True, keep_mangled_name=False)
 
     def help_to_load(self, tiles: Any, tensors: Tensors, args: EpilogueArguments, helper: Value) -> None:
-        """The warps after the load warp: one for any block scales, and then any that gather."""
+        """The warps after the load warp: any for block scales, and then any that gather."""
         if self.scales:
-            with when(helper == 0):
+            with when(helper == 0 if self.scale_warps == 1 else (helper >= 0) & (helper < self.scale_warps)):
                 self.scales.load(tiles, self.memory.operands.producer(), args, self.scale_sources(tiles, tensors, args))
         if self.gather_warps:
-            own = helper - bool(self.scales)
+            own = helper - self.scale_warps
             with when((own >= 0) & (own < self.gather_warps)):
                 self.gather_rows(tiles, self.memory.operands.producer(), tensors, own)
 

@@ -16,6 +16,10 @@ class Recorder(Target):
     def foresee(self, *_):
         self.prepared += 1
 
+    def empty(self, shape, strides, dtype):
+        assert type(shape) is type(strides) is tuple, "a GPU's allocation takes nothing else"
+        return super().empty(shape, strides, dtype)
+
     def load(self, kernel):
         return kernel
 

@@ -141,7 +141,7 @@ def test_a_gated_mlp_trains_in_fp8_as_its_layers_would(device, frozen, compiles)
     node, *fused = results(torch.compile(model, backend="aot_eager", fullgraph=True) if compiles else model)
     model.w2.register_forward_hook(lambda *_: None)
     other_node, *apart = results(model)
-    assert compiles or "Fp8Mlp" in node.name() and "Fp8Linear" in other_node.name()
+    assert compiles or "Fp8Mlp" in repr(node) and "Fp8Linear" in repr(other_node)
     assert all(x.dtype == y.dtype and error(x, y.double()) < 3e-2 for x, y in zip(fused, apart, strict=True))
 
 

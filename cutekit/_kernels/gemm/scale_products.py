@@ -7,19 +7,19 @@ TF32 keeps 11 bits, so each scale is split into a head and a tail, and a product
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from cutlass import Float32, Int32, Int64
 
-from cutekit._kernels.gemm.scales import BlockScales, ScaleSources, advanced
-from cutekit.device.epilogue import EpilogueArguments
+from cutekit._kernels.gemm.scales import BlockScales, ScaleSources
+from cutekit.device.epilogue import EpilogueArguments, Matrix
 from cutekit.device.pipeline import Producer, Stage
-from cutekit.device.ptx import Registers, Value, load_words, loop, operands, ptx, select, store_words, when
-from cutekit.device.sync import WARP, fence_proxy_async, lane_index, pdl_wait
+from cutekit.device.ptx import Registers, Value, load_words, loop, minimum, operands, ptx, select, store_words, when
+from cutekit.device.sync import WARP, fence_proxy_async, lane_index, pdl_wait, warp_index
 
 _TF32_BITS = -(1 << 13)
 _PARTS = 4  # Along K, a row has (head, head, tail, tail), and a column (head, tail, head, tail).
-_LOADS_IN_FLIGHT = 24
+_LOADS_IN_FLIGHT, _MOST_STEPS = 24, 8
 # The high word of a descriptor: no swizzle, and 128 bytes between groups of 8 columns. The low word leaves the offset
 # along K at 0, so the MMA reads each column's parts twice, and the rows have zeros for the second time.
 _DESCRIPTOR = 8 * 4 * _PARTS >> 4
@@ -29,38 +29,52 @@ _DESCRIPTOR = 8 * 4 * _PARTS >> 4
 class ScaleProducts(BlockScales):
     """A stage holds a word for each row, and then each column's parts as the B operand of an MMA."""
 
+    warps: ClassVar[int] = 2
+
     @property
     def words(self) -> int:
         return self._first_word(1) + _PARTS * self.warp_columns
 
     def load(self, tiles: Any, producer: Producer, args: EpilogueArguments, sources: ScaleSources) -> None:
-        """The scales pass through this warp's registers, several steps' at a time, to cover the latency of a load."""
+        """Two neighbouring warps take a side each. One alone could not keep up with the MMAs."""
         pdl_wait()
-        steps = _LOADS_IN_FLIGHT // sum(-(-side.words // WARP) for side in self.sides)
+        for which, end in enumerate((args.rows, args.columns)):
+            with when(warp_index() & 1 == which):
+                self._load_side(which, tiles, producer, sources.matrices[which], end)
+
+    def _load_side(self, which: int, tiles: Any, producer: Producer, scales: Matrix, end: Value) -> None:
+        """The scales pass through registers, several steps' at a time, to cover the latency of a load.
+
+        Past the matrix's edge or the last step, a lane loads the last scale again.
+        """
+        runs, store = range(0, self.sides[which].words, WARP), self._store_columns if which else self._store_rows
+        steps = min(_MOST_STEPS, _LOADS_IN_FLIGHT // len(runs))
         for work in tiles:
-            place, addresses = tiles.place(work.tile), Registers(2, Int64, fill=None)
-            starts = place.row + lane_index(), place.column + lane_index()
-            sides = list(zip(self.sides, sources.matrices, starts, (args.rows, args.columns), strict=True))
-            addresses.assign([scales.address_of(start, work.first_step, place.batch) for _, scales, start, _ in sides])
+            place, addresses = tiles.place(work.tile), Registers(len(runs), Int64, fill=None)
+            rows = [minimum(place[which] + run + lane_index(), end - 1) for run in runs]
+            addresses.assign([scales.address_of(row, work.first_step, place.batch) for row in rows])
+            stride = scales.strides.column * Int64(work.step_stride)
             for first in loop(0, work.steps, steps):
                 loaded = []
                 for step in range(steps):
-                    for i, (side, scales, start, end) in enumerate(sides):
-                        left = select(first + step < work.steps, end - start, 0)
-                        loaded.append(_load_strided(addresses[i], scales.strides.row, side.words, left))
-                        addresses[i] = advanced(addresses[i], scales.strides.column * Int64(work.step_stride))
-                for step in range(steps):
+                    loaded.append([load_words("global", address, 1)[0] for address in addresses])
+                    distance = select(first + step + 1 < work.steps, stride, 0)
+                    addresses.assign([address + distance for address in addresses])
+                for step, values in enumerate(loaded):
                     with when(first + step < work.steps), producer.fill_words() as stage:
-                        self._store(stage, *loaded[2 * step : 2 * step + 2])
+                        store(stage, values)
 
-    def _store(self, stage: Stage, of_rows: Sequence[Value], of_columns: Sequence[Value]) -> None:
+    def _store_rows(self, stage: Stage, scales: Sequence[Value]) -> None:
+        for i, scale in enumerate(scales):
+            store_words("shared", stage.side_address(i * WARP + lane_index()), [scale])
+
+    def _store_columns(self, stage: Stage, scales: Sequence[Value]) -> None:
         lane = lane_index()
-        for i, scale in enumerate(of_rows):
-            store_words("shared", stage.side_address(i * WARP + lane), [scale])
-        for column, scale in zip(range(0, self.warp_columns, WARP), of_columns, strict=True):
+        for column, scale in zip(range(0, self.warp_columns, WARP), scales, strict=True):
             address = stage.side_address(self._first_word(1) + _PARTS * (column + lane))
             in_tile = column + WARP <= self.warp_columns or lane < self.warp_columns - column
-            store_words("shared", address, [scale, _without(scale, _TF32_BITS)] * 2, in_tile)
+            head = _masked(scale, _TF32_BITS)  # Storing the scale itself would give each load four registers.
+            store_words("shared", address, [head, scale - head] * 2, in_tile)
         fence_proxy_async()
 
     def row_bits(self) -> Value:
@@ -69,7 +83,8 @@ class ScaleProducts(BlockScales):
 
     def read_rows(self, stage: Stage, row: Value, bits: Value) -> list[Value]:
         """This lane's part of the scales of its two rows, the first of which is `row`."""
-        return [_without(load_words("shared", stage.side_address(row + down), 1)[0], bits) for down in (0, 8)]
+        scales = [load_words("shared", stage.side_address(row + down), 1)[0] for down in (0, 8)]
+        return [scale - _masked(scale, bits) for scale in scales]  # The MMA reads only the head of a whole one.
 
     def multiply(self, products: Registers, stage: Stage, rows: Sequence[Value]) -> None:
         """Starts the MMA of `read_rows` by the stage's columns, as a group for `wait_for_wgmma`."""
@@ -84,15 +99,5 @@ class ScaleProducts(BlockScales):
         products.assign(ptx(text, *words, Int32(0), Int32(0), columns, returns=[Float32] * count))
 
 
-def _without(scale: Value, bits: Value) -> Value:
-    """The MMA itself ignores all but a number's head."""
-    return scale - (scale.bitcast(Int32) & bits).bitcast(Float32)
-
-
-def _load_strided(address: Value, stride: Value, count: int, left: Value) -> list[Value]:
-    """Every 32nd of `count` scales from `address` on, and zeros once `left` have passed."""
-    loaded = []
-    for index in range(0, count, WARP):
-        loaded += load_words("global", address, 1, Float32, index < left)
-        address = advanced(address, stride * WARP)
-    return loaded
+def _masked(scale: Value, bits: Value) -> Value:
+    return (scale.bitcast(Int32) & bits).bitcast(Float32)

@@ -5,7 +5,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from cutlass import Int32, Int64
 
@@ -69,6 +69,7 @@ class BlockScales:
     sides: tuple[Side, ...]
     warp_columns: int
     in_bulk: bool = True
+    warps: ClassVar[int] = 1  # that call `load`
 
     @property
     def words(self) -> int:
@@ -176,13 +177,9 @@ def _load_each(stage: EmptyStage, side: Side, first_word: int, address: Value, s
         for at in range(0, side.words, WARP):
             with when(at == 0 or at + WARP <= side.words or lane < side.words - at):
                 stage.load_word(first_word + at + lane, address, at * side.grain < rows_left)
-            address = advanced(address, stride * WARP)
+            # A running address, hidden from the compiler, which would keep each one in registers and spill.
+            (address,) = ptx("add.s64 $0, $0, $1;", stride * WARP, updates=[address])
         stage.expect_words()
-
-
-def advanced(address: Value, distance: Value) -> Value:
-    """A running address, hidden from the compiler, which would keep each one in registers and spill."""
-    return ptx("add.s64 $0, $0, $1;", distance, updates=[address])[0]
 
 
 def _load_picked(stage: EmptyStage, address: Value, stride: Value, rows: Sequence[Value]) -> None:

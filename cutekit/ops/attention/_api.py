@@ -73,12 +73,10 @@ def attention(
     inputs = Operands._make(
         (q, k, v, cu_seqlens_q, cu_seqlens_k, *descales, sinks, page_table, seqused_q, seqused_k, leftpad_k, out, None)
     )
-    settings = Settings(
-        None if softmax_scale is None else _number("softmax_scale", softmax_scale),
-        factors[0] * factors[1], factors[2], bool(causal), _bound("max_seqlen_k", max_seqlen_k), bool(return_lse),
-        *_window(window_size), _softcap(softcap), _bound("max_seqlen_q", max_seqlen_q), bool(deterministic),
-        bool(fast_accum),
-    )  # fmt: skip
+    bounds, scales = (max_seqlen_q, max_seqlen_k), (factors[0] * factors[1], factors[2])
+    settings = settings_for(
+        softmax_scale, causal, window_size, softcap, scales, bounds, return_lse, deterministic, fast_accum
+    )
     is_ready = not torch.compiler.is_compiling() and type(q) is Tensor and not q.is_nested and q.dim()
     done = ATTENTION.repeat(inputs, settings.numbers(q), settings.options()) if is_ready else None
     if done is None:
@@ -88,6 +86,26 @@ def attention(
         else:
             done = ATTENTION.run(inputs, settings.numbers(q), settings.options())
     return (done[-2], done[-1]) if return_lse else done[-2]
+
+
+def settings_for(
+    scale: Any,
+    causal: Any,
+    window_size: Any,
+    softcap: Any,
+    factors: tuple[float, float] = (1.0, 1.0),
+    bounds: tuple[Any, Any] = (None, None),
+    return_lse: Any = False,
+    deterministic: Any = False,
+    fast_accum: Any = True,
+) -> Settings:
+    """Checks the arguments that are not tensors. `factors` are those of the scores and of the output."""
+    return Settings(
+        None if scale is None else _number("softmax_scale", scale),
+        *factors, bool(causal), _bound("max_seqlen_k", bounds[1]), bool(return_lse),
+        *_window(window_size), _softcap(softcap), _bound("max_seqlen_q", bounds[0]), bool(deterministic),
+        bool(fast_accum),
+    )  # fmt: skip
 
 
 def _number(name: str, value: Any) -> float:

@@ -138,7 +138,7 @@ def _resizer(first: Tensor, launch: Launch, dtype: torch.dtype) -> Callable[[Ten
         if not (1 < (count := rows.numel()) <= MAX_EXTENT and x.is_contiguous()):
             return None
         scale = NewTensor((*rows, blocks), (*NewTensor.contiguous(rows, dtype).strides, count), torch.float32)
-        return Call([with_rows(launch, count)], {"q": NewTensor.contiguous(x.shape, dtype), "scale": scale})
+        return Call([with_rows(launch, count)], {"q": NewTensor.contiguous((*rows, columns), dtype), "scale": scale})
 
     return resize if first.is_contiguous() and first.numel() > columns > 1 else None
 
