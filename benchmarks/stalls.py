@@ -50,7 +50,7 @@ def as_checkpoint(model: Any) -> Any:
 
 def decoding_step(model: Any, ids: torch.Tensor, with_cudnn: bool = False) -> Callable[[], object]:
     """cuDNN's attention, which torch prefers, makes a new plan for each length."""
-    past = model(ids[:, :512], logits_to_keep=1).past_key_values
+    past = model(ids, logits_to_keep=1).past_key_values
 
     def step() -> None:
         torch.backends.cuda.enable_cudnn_sdp(with_cudnn)
@@ -64,10 +64,11 @@ def main() -> None:
     config = transformers.LlamaConfig(vocab_size=128256, num_hidden_layers=8, **SIZES)
     with torch.device("cuda"):
         stock = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    fp8 = as_checkpoint(stock)
     model, start = cutekit.nn.convert(copy.deepcopy(stock), verbose=False), time.perf_counter()
     kernels = cutekit.warmup(model, progress=False)
     print(f"{len(kernels)} kernels in {time.perf_counter() - start:.1f} s on {len(os.sched_getaffinity(0))} cores")
-    models = {"cutekit": model, "cutekit in FP8": as_checkpoint(model)}
+    models = {"cutekit": model, "cutekit in FP8": cutekit.nn.convert(fp8, verbose=False)}
     cutekit.warmup(models["cutekit in FP8"], progress=False)
 
     cutekit.runtime.allow_compilation(False)
@@ -82,19 +83,22 @@ def main() -> None:
     q, cache = torch.randn(1, 1, 32, 128).to(x), torch.randn(1, 8192, 8, 128).to(x)
     time_new("a new length", cutekit.attention, [(q, cache[:, :n], cache[:, :n]) for n in range(1, 8193, 13)])
 
-    steps = {name: decoding_step(each, ids) for name, each in models.items()}
-    steps |= {"stock without cuDNN": decoding_step(stock, ids), "stock": decoding_step(stock, ids, with_cudnn=True)}
-    compare("an eager decoding step with a growing cache", steps, rounds=12)
+    # The prompts differ in length, so that neither converted model finds its lengths prepared by the other.
+    steps = {name: decoding_step(each, ids[:, : 512 << i]) for i, (name, each) in enumerate(models.items())}
+    steps["stock without cuDNN"] = decoding_step(stock, ids[:, :512])
+    compare("an eager decoding step with a growing cache", steps, rounds=40)
+    compare("the same with cuDNN", {"stock": decoding_step(stock, ids[:, :512], with_cudnn=True)}, rounds=4)
     layers = {name: each.model.layers[0].self_attn.q_proj for name, each in (models | {"stock": stock}).items()}
     compare("a linear layer on one row", {name: functools.partial(f, x[:1]) for name, f in layers.items()}, rounds=100)
     print("none of that compiled anything")
 
     cutekit.runtime.allow_compilation(True)
     experts = torch.randn(128, 768, 4096, dtype=x.dtype, device="cuda").mT
-    inputs = [(x[:m], experts, torch.linspace(0, m, 128, device="cuda").int()) for m in (8, 64, 4096, *COUNTS)]
-    for each in inputs[:3]:
-        cutekit.grouped_gemm(*each)
-    time_new("new rows in a grouped product", cutekit.grouped_gemm, inputs[3:])
+    inputs = [(x[:m], experts, torch.linspace(0, m, 128, device="cuda").int()) for m in COUNTS]
+    for rows, _, offsets in inputs:  # This compiles. Under a grad mode of its own, it prepares none of the timed calls.
+        with torch.enable_grad():
+            cutekit.grouped_gemm(rows, experts, offsets)
+    time_new("new rows in a grouped product", cutekit.grouped_gemm, inputs)
 
 
 if __name__ == "__main__":

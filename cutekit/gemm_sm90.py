@@ -271,6 +271,7 @@ class _HopperGemm(GemmKernel):
         first_row = 0 if self.team == 1 else (warp >> 2) * team_step * WGMMA_ROWS
         rows = [first_row + i * block_step * WGMMA_ROWS + (warp & 3) * self.fragment.rows for i in range(self.blocks)]
         writer, first_pass = self.open_writer(tensors, args, self.memory.staging, warp)
+        writer = replace(writer, policy=params.policies[2])
         if tensors.out is not None:
             tensors.out.prefetch_descriptor()
         deferred = DeferredStore(writer, rows, width, self.deferred_registers) if self.deferred_registers else None

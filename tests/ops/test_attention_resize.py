@@ -32,6 +32,18 @@ def test_a_new_length_launches_what_the_whole_path_would(arch, name):
     assert short.prepared == 1
 
 
+@pytest.mark.parametrize("name", [*OPTIONS, "bounded"])
+@pytest.mark.parametrize("queries", [1, 5, 64])
+def test_a_cache_that_grows_launches_what_the_whole_path_would(name, queries):
+    short, q = Recorder("sm_90a", out=slice(-2, -1)), empty(2, queries, 8, 64)
+    for keys in (*range(1, 9), *range(60, 300, 7), *range(2040, 2056, 2)):
+        k, v = (empty(2, 2, keys, 64).transpose(1, 2) for _ in range(2))
+        for target in (short, whole := Recorder("sm_90a", out=slice(-2, -1))):
+            with use_target(target):
+                cutekit.attention(q, k, v, **OPTIONS.get(name, {"max_seqlen_k": 64}))
+        assert short.take() == whole.take(), keys
+
+
 def test_what_differs_in_more_than_lengths_takes_the_whole_path():
     q, k = empty(2, 5, 4, 64), empty(2, 9, 2, 64)
     with use_target(Recorder("sm_90a", out=slice(-2, -1))) as target:

@@ -140,7 +140,7 @@ class GemmParams(NamedTuple):
     ctas: Value
     cluster_splits: Value  # CTAs that add their sums within a cluster, or 1
     prefetch: tuple[Prefetch, Prefetch]
-    policies: tuple[Value, Value]  # L2 eviction, for A and B
+    policies: tuple[Value, Value, Value]  # L2 eviction, for A, B and the output
     blocks: Sequence[MapExtents] = ()  # of A's and B's scales in MX or NVFP4
 
 
@@ -320,7 +320,7 @@ class GemmKernel:
         count = Int32(0)
         params = GemmParams(
             count, count, extents, extents, extents, strides, (strides,) * len(Terms._fields), Schedule.example(),
-            count, count, (Prefetch(count, count),) * 2, (Int64(0),) * 2,
+            count, count, (Prefetch(count, count),) * 2, (Int64(0),) * 3,
             (MapExtents.example(self.tmem_scales.plan),) * 2 if self.tmem_scales else (),
         )  # fmt: skip
         return example_arguments(Operands, (Float32(0), Float32(0)), params)

@@ -20,7 +20,7 @@ from cutekit.device.ptx import (
 )
 from cutekit.device.sync import WARP, lane_index, shuffle, sync_warp
 from cutekit.device.tiles import Fragment, RegisterTile, SharedTile
-from cutekit.device.tma import TmaTensor, wait_for_stores
+from cutekit.device.tma import EVICT_NORMAL, TmaTensor, wait_for_stores
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +47,7 @@ class TileWriter:
     tensor: TmaTensor | None
     warp: Value
     _buffer: Registers
+    policy: Value = EVICT_NORMAL  # of TMA's stores, in L2
 
     @classmethod
     def open(
@@ -86,7 +87,7 @@ class TileWriter:
         if self.tensor is not None:
             wait_for_stores(pending=buffers - 1)
             self.fragment.write_words(tile, words)
-            self.tensor.store(tile.address, (row, column, *batch))
+            self.tensor.store(tile.address, (row, column, *batch), self.policy)
         else:
             sync_warp()
             self.fragment.write_words(tile, words)

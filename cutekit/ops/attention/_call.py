@@ -76,17 +76,42 @@ def _resizer(inputs: Operands, first: Problem, options: Options, target: Target)
         x if x is None else torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in inputs[3:-2]
     ]
 
+    decoding: list[tuple[Any, Call]] = []  # the last such call, with what `_decoding_key` gave for it
+
     def resize(q: Tensor, k: Tensor, v: Tensor) -> Call | None:
         queries, keys = q.shape[-3], k.shape[-3]
-        if not (queries and keys == v.shape[-3] > 0 and all(map(_views.is_loadable, (q, k, v)))):
+        if not (queries and 0 < keys == v.shape[-3] and _views.is_loadable(k) and _views.is_loadable(v)):
+            return None
+        for key, call in decoding:
+            if key == _decoding_key(q, keys, options.hints, call.launches[0]):
+                return Call([_with_cache(call.launches[0], first, k, v)], call.new)
+        if not _views.is_loadable(q):
             return None
         problem = first._replace(queries=queries, keys=keys)
         new = _new_outputs(problem, options)
         choice = options.choice or choose(problem, options.hints, target.sm_count, target.family)
         tensors = Operands._make((q, k, v, *rest, new["out"], None))
-        return Call([_launch(tensors, problem, options.hints, choice, target.sm_count)], new)
+        call = Call([_launch(tensors, problem, options.hints, choice, target.sm_count)], new)
+        if not first.packed_keys and queries <= choice.config.positions and not choice.config.pretranspose:
+            decoding[:] = [(_decoding_key(q, keys, options.hints, call.launches[0]), call)]
+        return call
 
     return resize
+
+
+def _decoding_key(q: Tensor, keys: int, hints: Hints, launch: Launch) -> tuple[Any, ...]:
+    """With one tile of queries, all that the choice and the schedule depend on."""
+    block = launch.kernel.config.block  # type: ignore[attr-defined]
+    return q.shape, q.stride(), -(-keys // block), 2 * hints.left >= keys, keys < MAX_COUNT
+
+
+def _with_cache(launch: Launch, p: Problem, k: Tensor, v: Tensor) -> Launch:
+    """The same launch for other keys and values, as each step of decoding has."""
+    params, plans = launch.params, launch.kernel.config.cache_plans  # type: ignore[attr-defined]
+    of_k, at_k, _ = _mapped(plans[0], k.shape, k.stride(), p.batch, None, p.clips_keys)
+    of_v, at_v, _ = _mapped(plans[1], v.shape, v.stride(), p.batch, None, p.clips_keys)
+    schedule = params.schedule._replace(lengths=params.schedule.lengths._replace(keys=k.shape[-3]), k=at_k, v=at_v)
+    return Launch(launch.kernel, params._replace(k=of_k, v=of_v, schedule=schedule), launch.workspace_bytes)
 
 
 def _with_one_unused_key(inputs: Operands) -> Operands:

@@ -19,6 +19,7 @@ from cutekit.runtime import Occupancy
 _STREAMED_PREFETCH_BYTES = 96 * 1024  # for each CTA
 _SHARED_PREFETCH_STEPS = 4
 _PANEL_ROWS = 2048
+_STREAMED_OUTPUT_BYTES = 64 << 20  # An output that Hopper's L2 cannot hold would only push the operands out.
 
 
 def tma_launch(problem: Problem, config: GemmConfig, occupancy: Occupancy) -> Launch:
@@ -72,6 +73,7 @@ class Launcher:
         self._strides = strides.out, tuple(strides.terms)
         plans = zip(("a", "b", "out"), (*(load.plan for load in kernel.loads[:2]), kernel.out_plan), strict=True)
         self._maps = [CheckedMap.checked(problem, name, plan) for name, plan in plans if plan]
+        self._out_bytes = problem.out.element_bytes * problem.batch_count
         self._blocks = block_extents(problem, kernel, self._batches)
 
     def params(self, config: GemmConfig, m: int, n: int) -> tuple[GemmParams, int]:
@@ -99,6 +101,7 @@ class Launcher:
             ctas = schedule.items * size
         elif is_padded(ctas, splits, min(m, n), self._sm_count):
             ctas = self._padded_slots * size
+        is_large = m * n * self._out_bytes >= _STREAMED_OUTPUT_BYTES
         a, b, *out = [each.with_extents(m, n) for each in self._maps]
         params = GemmParams(
             m,
@@ -111,7 +114,7 @@ class Launcher:
             ctas=ctas,
             cluster_splits=splits if in_cluster else 1,
             prefetch=(_prefetch(self._tile_bytes[0], tiles[1]), _prefetch(self._tile_bytes[1], tiles[0])),
-            policies=(_policy(*tiles), _policy(*tiles[::-1])),
+            policies=(_policy(*tiles), _policy(*tiles[::-1]), EVICT_FIRST if is_large else EVICT_NORMAL),
             blocks=self._blocks,
         )
         return params, 0 if in_cluster else (schedule.items - schedule.whole) * size * self._partial_bytes

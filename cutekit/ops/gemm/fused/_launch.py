@@ -132,7 +132,7 @@ class GroupedLauncher:
             ctas=(slots if routing.clears else min(slots, most * tiles_n)) * self._ctas,
             cluster_splits=1,
             prefetch=(Prefetch(0, 1),) * 2,
-            policies=(EVICT_NORMAL, EVICT_FIRST if is_short else EVICT_NORMAL),
+            policies=(EVICT_NORMAL, EVICT_FIRST if is_short else EVICT_NORMAL, EVICT_NORMAL),
             blocks=self._blocks,
         )
         return params, _COUNTER_BYTES if is_dynamic(usual * tiles_n / slots, is_short) else 0
