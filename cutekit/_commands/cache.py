@@ -54,9 +54,22 @@ def _model_without_weights(name: str, dtype: Any) -> Any:
     config = transformers.AutoConfig.from_pretrained(name)
     kind = getattr(transformers, (config.architectures or [""])[0], None)
     with torch.device("meta"):
-        return (
-            kind._from_config(config, dtype=dtype) if kind else transformers.AutoModel.from_config(config, dtype=dtype)
+        model = (kind._from_config if kind else transformers.AutoModel.from_config)(config, dtype=dtype)
+        if stored := getattr(config, "quantization_config", None):
+            _quantize_layers(model, stored)
+    return model
+
+
+def _quantize_layers(model: Any, stored: dict[str, Any]) -> None:
+    """Gives the model the layers that loading its checkpoint would."""
+    from transformers.quantizers import AutoHfQuantizer
+
+    if (method := stored.get("quant_method")) != "fp8":
+        raise ValueError(
+            f"This model is quantised with {method!r}, and the command knows only 'fp8'. "
+            "Load it, and call cutekit.warmup(model, arch=...)."
         )
+    AutoHfQuantizer.from_config(stored, pre_quantized=True).preprocess_model(model)
 
 
 @cache.command("list")

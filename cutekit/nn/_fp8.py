@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cutekit.ops._call_path import ALIGNMENT
 from cutekit.ops._tensors import HALF_TYPES
 from cutekit.ops.gemm import gemm
 from cutekit.ops.linear._api import autocast
@@ -12,6 +13,7 @@ from cutekit.ops.linear._layer import Weights, run_layer
 from cutekit.ops.quantize import quantize
 
 _E4M3 = torch.float8_e4m3fn
+_NEITHER = None, None
 
 
 class _Recipe(NamedTuple):
@@ -86,13 +88,18 @@ def product(left: Any, right: Any, dtype: torch.dtype, bias: Tensor | None = Non
 
 def both_ways(x: Tensor, granularity: str, wanted: tuple[bool, bool], dtype: torch.dtype = _E4M3) -> tuple[Any, Any]:
     """`x` quantised and `x.T` quantised, or a pair of None for one that is not `wanted`."""
-    if all(wanted):
-        both = quantize(x, granularity, dtype=dtype, transpose="both")
-        return both[:2], both[2:]
-    plain, transposed = (
-        quantize(x, granularity, dtype=dtype, transpose=bool(i)) if wanted[i] else (None, None) for i in (0, 1)
-    )
-    return plain, transposed
+    if not wanted[1]:
+        return quantize(x, granularity, dtype=dtype) if wanted[0] else _NEITHER, _NEITHER
+    rows = x.shape[0]
+    if rows % ALIGNMENT:  # Rows of zeros let TMA load the transpose, and any number of tokens use the same kernels.
+        plain, transposed = both_ways(
+            torch.nn.functional.pad(x, (0, 0, 0, -rows % ALIGNMENT)), granularity, wanted, dtype
+        )
+        if wanted[0]:
+            plain = plain[0][:rows], plain[1][:rows] if granularity in ("row", "1x128") else plain[1]
+        return plain, (transposed[0][:, :rows], transposed[1])
+    found = quantize(x, granularity, dtype=dtype, transpose="both" if wanted[0] else True)
+    return found[:2] if wanted[0] else _NEITHER, found[-2:]
 
 
 class _Fp8Linear(torch.autograd.Function):

@@ -176,8 +176,7 @@ class _Collector(Target):
                         out.backward(torch.empty_like(out))
 
     def foresee(self, operator: Any, tensors: Any, options: Any) -> None:
-        if self._rows > 1:  # A single row has strides of its own, which no other count shares.
-            self.kernels |= dict.fromkeys(other_kernels(operator, tensors, options, self, self._rows))
+        self.kernels |= dict.fromkeys(other_kernels(operator, tensors, options, self, self._rows))
 
     def load(self, kernel: Kernel) -> Callable[..., None]:
         self.kernels[kernel] = None

@@ -313,7 +313,8 @@ class _Prepared:
     def _check_apart(self, tensors: Sequence[Tensor], out: int, other: int) -> None:
         names, in_place = self._owner.operands._fields, self._owner.in_place
         views = {(x.data_ptr(), x.shape, x.stride(), x.dtype) for x in (tensors[out], tensors[other])}
-        if not (names[other] in in_place and len(views) == 1) and overlaps(tensors[out], tensors[other]):
+        is_allowed = names[other] in in_place and len(views) == 1 or tensors[out].is_meta  # Those all lie at address 0.
+        if not is_allowed and overlaps(tensors[out], tensors[other]):
             raise ValueError(
                 f"{names[out]} overlaps {names[other]}, which would be overwritten while it is still being read. "
                 f"Pass a separate {names[out]}{''.join(f'; only {x} may be the very same view' for x in in_place)}."

@@ -101,8 +101,8 @@ def test_training_in_fp8(device, recipe):
     stock = torch.nn.Linear(128, 144).to(device, torch.bfloat16)
     layer, x, grad = (
         converted(copy.deepcopy(stock), fp8=recipe),
-        normal(2, 24, 128, device=device),
-        normal(2, 24, 144, device=device),
+        normal(3, 15, 128, device=device),
+        normal(3, 15, 144, device=device),
     )
 
     def results(layer, x):
@@ -129,7 +129,7 @@ def test_inference_from_a_block_scaled_checkpoint(device):
 @pytest.mark.sample(8)
 def test_a_gated_mlp_trains_in_fp8_as_its_layers_would(device, frozen, compiles):
     model = converted(FeedForward(128).to(device), fp8="block")
-    x, grad = torch.randn(2, 24, 128, device=device), normal(2, 24, 128, device=device)
+    x, grad = torch.randn(3, 15, 128, device=device), normal(3, 15, 128, device=device)
     tensors = {"x": x} | {name: layer.weight for name, layer in model.named_children()}
     learning = [x for name, x in tensors.items() if x.requires_grad_(name not in frozen).requires_grad]
 

@@ -1,3 +1,4 @@
+import contextlib
 import logging
 import random
 import subprocess
@@ -38,7 +39,11 @@ class Needs(_warmup._Collector):
 
 @pytest.mark.parametrize(
     ("arch", "backward", "fp8"),
-    [("sm_90a", False, None), ("sm_90a", True, None), ("sm_90a", False, "block")]
+    [("sm_90a", False, None), ("sm_90a", True, None), ("sm_90a", True, "block")]
+    + [
+        pytest.param("sm_90a", *case, marks=pytest.mark.slow)
+        for case in ((False, "block"), (True, "row"), (True, "tensor"))
+    ]
     + [pytest.param("sm_100a", False, fp8, marks=pytest.mark.slow) for fp8 in (None, "block")],
 )
 def test_no_batch_needs_a_kernel_that_the_warm_up_left_out(no_compiling, arch, backward, fp8):
@@ -97,3 +102,33 @@ def test_the_command_reads_a_model_without_its_weights(no_compiling, tmp_path):
         result.exit_code == 0 and "experts, fused as swiglu" in result.output and "kernels for sm_90a" in result.output
     )
     assert "NxK" in CliRunner().invoke(app, ["warmup", "16x4096x4096"]).output
+
+
+@pytest.mark.parametrize("backward", [pytest.param(True, marks=pytest.mark.slow), False])
+def test_no_batch_needs_a_kernel_for_experts_or_a_checkpoint_that_the_warm_up_left_out(no_compiling, backward):
+    with torch.device("meta"):
+        config = transformers.Qwen3MoeConfig(num_hidden_layers=2, mlp_only_layers=[0], vocab_size=1024)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        for layer in model.model.layers[0].modules():
+            if isinstance(layer, torch.nn.Linear) and not backward:
+                layer.weight_scale_inv = torch.empty([extent // 128 for extent in layer.weight.shape])
+                layer.weight = torch.nn.Parameter(layer.weight.to(torch.float8_e4m3fn))
+    warmed = cutekit.warmup(cutekit.nn.convert(model, verbose=False), backward=backward, arch="sm_90a")
+    with runtime.use_target(needs := Needs("sm_90a", 132)), torch.set_grad_enabled(backward):
+        for tokens in (1, 3, 40, 333, 1000, 4097):
+            with _warmup._RunForReal() if backward else contextlib.nullcontext():  # Eager inference has its own calls.
+                logits = model(torch.empty(1, tokens, dtype=torch.int64, device="meta")).logits
+                if backward:
+                    logits.backward(torch.empty_like(logits))
+    assert len(needs.kernels) > 15 and not needs.kernels.keys() - set(warmed)
+
+
+@pytest.mark.parametrize(("method", "said"), [("fp8", "linear, from FP8 weights"), ("gptq", "quantised with 'gptq'")])
+def test_the_command_heeds_how_a_checkpoint_is_quantised(no_compiling, tmp_path, method, said):
+    stored = {"quant_method": method, "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [128, 128]}
+    config = transformers.Qwen3Config(
+        num_hidden_layers=1, architectures=["Qwen3ForCausalLM"], quantization_config=stored
+    )
+    config.save_pretrained(tmp_path)
+    result = CliRunner().invoke(app, ["warmup", str(tmp_path)])
+    assert said in result.output and (result.exit_code == 0) == (method == "fp8")
