@@ -22,6 +22,11 @@ WIDE_ACROSS = Config((128, 256), cluster=ACROSS)
 FP8 = [WIDE, WIDE_ACROSS, TALL, Config((192, 128), cluster=ACROSS, warpgroups=3), Config((128, 192), cluster=DOWN)]
 PINGPONG = [Config((128, 192), cluster=DOWN, pingpong=True), Config((192, 128), cluster=ACROSS, pingpong=True)]
 GRADIENT = [WIDE_ACROSS, TALL, Config((128, 256), cluster=DOWN, panel=4), Config((128, 256), cluster=(2, 2))]
+# An MMA multiplies the scales in the first three. These times give the model's `scale_products` and `own_scales`.
+OWN_SCALES = [
+    *(Config((128, columns), cluster=DOWN) for columns in (64, 96, 128, 144)),
+    Config((64, 128), warpgroups=1),
+]
 LLAMA_BACKWARD = [
     (8192, 4096, 14336, "a @ b"),
     (8192, 14336, 4096, "a @ b"),
@@ -71,6 +76,7 @@ def on_zeros(case: Case) -> dict[str, Any]:
 
 def races() -> Iterator[tuple[Case, Sequence[Config], bool]]:
     """Each case, its other configs, and whether to repeat it on zeros."""
+    yield from ((fp8.case("1x128", m, 4096, 8192), OWN_SCALES, False) for m in (14336, 1024))
     for i, shape in enumerate([*fp8.DEEPSEEK_SHAPES[:4], (8192, 14336, 4096)]):
         yield fp8.case("block", *shape, "fp8-deepseek", True), FP8, i == 0
     yield from ((gemm.case("back", *shape), [WIDE, TALL, *PINGPONG], False) for shape in LLAMA_BACKWARD)

@@ -15,7 +15,7 @@ from cutekit.nn._linear import Linear, weights_of
 from cutekit.ops._tensors import FP8_TYPES, HALF_TYPES
 from cutekit.ops.gemm import gemm
 from cutekit.ops.linear._api import autocast
-from cutekit.ops.linear._layer import Weights, run_layer
+from cutekit.ops.linear._layer import Weights, are_alike, run_layer
 
 _GATES: dict[str, Callable[[Tensor], Tensor]] = {
     "swiglu": torch.nn.functional.silu,
@@ -95,10 +95,12 @@ def _fused(x: Tensor, gate: Any, up: Any, down: Any, activation: str) -> Tensor 
     """None if the layers must run apart."""
     if not (_is_bare(gate) and _is_bare(up) and gate.fp8 == up.fp8):
         return None
+    of_gate, of_up = weights_of(gate), weights_of(up)
     if torch._C._is_any_autocast_enabled():
         (x,) = autocast(x)
-    of_gate, of_up = weights_of(gate), weights_of(up)
-    if x.dtype not in HALF_TYPES or not _are_alike(of_gate, of_up):
+    if gate.fp8 is None and (hidden := run_layer(x, of_gate, of_up, activation)) is not None:
+        return down(hidden)
+    if x.dtype not in HALF_TYPES or not are_alike(of_gate, of_up):
         return None
     if gate.fp8 and of_gate[1] is None and records_gradients(x, *of_gate, *of_up):
         return fp8_mlp(x, gate.weight, up.weight, down.weight, activation) if _trains_with_blocks(gate, down) else None
@@ -112,20 +114,10 @@ def _gated_product(x: Tensor, gate: Weights, up: Weights, activation: str, fp8: 
         return checkpoint_linear(x, gate, up, activation)
     if fp8:
         return fp8_gate(x, gate, up, activation, fp8)
-    if (hidden := run_layer(x, gate, up, activation)) is not None:
-        return hidden
     (gate_weight, up_weight), bias = autocast(gate[0], up[0]), None if gate[2] is None else (gate[2], up[2])
     if gate_weight.dtype != x.dtype:
         return None
     return gemm(x, (gate_weight.t(), up_weight.t()), bias=bias, activation=activation)  # type: ignore[arg-type]
-
-
-def _are_alike(gate: Weights, up: Weights) -> bool:
-    """Whether one kernel can read both."""
-    for x, y in zip(gate, up, strict=True):
-        if x is not y and (x is None or y is None or x.dtype != y.dtype or x.shape != y.shape):
-            return False
-    return True
 
 
 def _trains_with_blocks(gate: Linear, down: Any) -> bool:

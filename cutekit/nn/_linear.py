@@ -20,13 +20,17 @@ class Linear(torch.nn.Linear):
     fp8: str | None = None
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, scale, bias = weights = weights_of(self)
+        weights = weights_of(self)
+        if (
+            self.fp8 is None
+            and not torch._C._is_any_autocast_enabled()
+            and (out := run_layer(input, weights)) is not None
+        ):
+            return out
+        weight, scale, bias = weights
         if scale is not None:
             return checkpoint_linear(input, weights)
-        if self.fp8 is not None:
-            return fp8_linear(input, weight, bias, self.fp8)
-        out = None if torch._C._is_any_autocast_enabled() else run_layer(input, weights)
-        return linear(input, weight, bias) if out is None else out
+        return linear(input, weight, bias) if self.fp8 is None else fp8_linear(input, weight, bias, self.fp8)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, cutekit{f', fp8={self.fp8!r}' if self.fp8 else ''}"

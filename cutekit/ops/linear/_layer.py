@@ -49,12 +49,14 @@ _ALPHA_AND_BETA = 1.0, 1.0
 
 def run_layer(x: Tensor, weights: Weights, up: Any = _NO_WEIGHTS, activation: str | None = None) -> Tensor | None:
     """`x @ weight.T + bias`, or a gated product. None if torch must see the call, or if it is not the usual kind."""
-    if torch.compiler.is_compiling() or torch.is_grad_enabled() and weights[0].requires_grad:
+    if torch.is_grad_enabled() and weights[0].requires_grad:
         return None
     tensors = x, *weights, *up, *_REST
     if done := _LAYER.repeat(tensors, (), activation):
         return done[_OUT]
-    return _LAYER.run(tensors, (), activation)[_OUT] if _is_usual(_Operands(*tensors)) else None
+    if torch.compiler.is_compiling() or not _is_usual(_Operands(*tensors)):
+        return None
+    return _LAYER.run(tensors, (), activation)[_OUT]
 
 
 def _is_usual(tensors: _Operands) -> bool:
@@ -65,6 +67,8 @@ def _is_usual(tensors: _Operands) -> bool:
         return False
     if x is None or x.dtype not in HALF_TYPES or x.dim() < 2 or weight.dim() != 2 or needs_dispatcher(given):
         return False
+    if tensors.b_up is not None and not are_alike(tensors[1:4], tensors[4:7]):
+        return False
     if weight.dtype in FP8_TYPES:
         blocks = tuple(-(-extent // SCALE_BLOCK) for extent in weight.shape)
         has_type = scale is not None and (scale.shape, scale.dtype) == (blocks, torch.float32)
@@ -73,6 +77,12 @@ def _is_usual(tensors: _Operands) -> bool:
     fits = x.shape[-1] == weight.shape[1] and x.shape[-1] % ALIGNMENT == 0 and (bias is None or bias.dim() == 1)
     is_aligned = all(each is None or each.data_ptr() % ALIGNMENT == 0 for each in (x, weight, tensors.b_up))
     return has_type and fits and is_aligned and all(each.numel() and each.is_contiguous() for each in given)
+
+
+def are_alike(gate: Sequence[Tensor | None], up: Sequence[Tensor | None]) -> bool:
+    """Whether one kernel can read both layers' weights."""
+    gates, ups = ([x if x is None else (x.shape, x.dtype) for x in weights] for weights in (gate, up))
+    return gates == ups
 
 
 @functools.cache

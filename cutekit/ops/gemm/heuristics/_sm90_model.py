@@ -34,8 +34,8 @@ class Rates(NamedTuple):
     cooperation: float = 0.00708  # fraction by which a step is slower without ping-pong
     promotion: float = 0.0857  # for each 64 rows of FP8 accumulators that a lone warpgroup waits for and promotes
     block_scales: float = 0.00929  # for each step of a 128×128 tile whose columns straddle two block scales
-    own_scales: float = 0.64  # fraction by which a step is slower if each row and each column has a scale
-    scale_products: float = 0.24  # the same if an MMA multiplies those scales
+    own_scales: float = 0.62  # fraction by which a step is slower if each row and each column has a scale
+    scale_products: float = 0.33  # the same if an MMA multiplies those scales
     request: float = 0.000693  # for each L2 line that one SM requests
     empty_row: float = 0.00213  # for each row past the tensor's edge, which TMA fills with zeros
     neighbour: float = 0.654  # fraction by which requests are slower when both SMs of a TPC are busy
