@@ -25,7 +25,8 @@ class Rates(NamedTuple):
     line: float = 2.46e-4  # added for each 128 bytes that an SM requests
     tile: float = 0.515  # for each tile
     store: float = 2.2e-5  # for each accumulator of a finished tile
-    pingpong: float = 0.0673  # fraction of that which ping-pong does not hide
+    gate: float = 1e-4  # added to that for a dense product's gate, over the warpgroups that share the work
+    pingpong: float = 0.0673  # fraction of those which ping-pong does not hide
     delivery: float = 1.61e-3  # for each 128 bytes that arrive in one SM
     memory: float = 3.15e-7  # for each byte of DRAM traffic
     shallow: float = 0.0543  # fraction by which DRAM is slower when a stage is only one step deep
@@ -124,7 +125,9 @@ def estimate(problem: FusedProblem, config: Any, occupancy: Occupancy, rates: Ra
     mma = own_rows * columns * rates.mma
     requests = (loaded / ctas_n + columns / ctas_m) * rates.line
     is_hidden = getattr(config, "pingpong", False) and waves >= 2
-    store = loaded * columns * rates.store * (rates.pingpong if is_hidden else 1)
+    has_gate = problem.halves == 2 and problem.ragged is None and isinstance(config, _Hopper)
+    finish = rates.store + (rates.gate / config.warpgroups if has_gate else 0)
+    store = loaded * columns * finish * (rates.pingpong if is_hidden else 1)
     moved = products * ((width + real_rows) * depth * size + real_rows * problem.n * problem.out.element_bytes)
     slowdown = 1 + rates.shallow * (config.tile_k is None) + rates.wide * columns / 128
     bounds = {
