@@ -87,6 +87,16 @@ def test_a_race_fails_and_cites_both_lines(folder):
     assert (race.kind, {site.line for site in race.sites}) == ("race", {12, 15}) and race.count >= 3
 
 
+def test_lines_are_the_users_own_when_a_library_has_patched_the_dsl(folder, monkeypatch):
+    from cutlass.cute.tensor import _Tensor
+
+    load = _Tensor.__getitem__
+    monkeypatch.setattr(_Tensor, "__getitem__", lambda self, *args, **keywords: load(self, *args, **keywords))
+    command("--json", "found.json", "program.py", "--racy")
+    (race,) = sim.Report.from_json((folder / "found.json").read_text()).errors
+    assert {site.line for site in race.sites} == {12, 15}
+
+
 def test_fail_fast_stops_the_program_at_its_launch():
     result = command("--fail-fast", "-m", "program", "--racy")
     assert (result.exit_code, result.stdout) == (1, "")

@@ -45,6 +45,12 @@ def _classify(file: str, function: str) -> tuple[int, bool]:
     return _BLOCK if file.startswith(_BUILDING_BLOCKS) else _CUTEKIT if file.startswith(_PACKAGE) else _USER, generated
 
 
+def _patches_the_dsl(frame: FrameType) -> bool:
+    """Whether this is a method that a library has put on one of the DSL's classes, as QuACK does for indexing."""
+    is_method = frame.f_code.co_argcount > 0 and frame.f_code.co_varnames[0] == "self"
+    return is_method and type(frame.f_locals.get("self")).__module__.startswith("cutlass.cute.")
+
+
 def _stack() -> list[tuple[str, int]]:
     """The lines of the kernel that is being traced, innermost first; none in host code.
 
@@ -62,7 +68,7 @@ def _stack() -> list[tuple[str, int]]:
         if owner == _KERNEL_ENTRY:
             best = max((owner for owner, _, _ in frames), default=_USER)
             return list(dict.fromkeys((file, line) for owner, file, line in frames if owner == best))
-        if owner != _PLUMBING:
+        if owner != _PLUMBING and not (owner == _USER and _patches_the_dsl(frame)):
             if not inside_body:
                 frames.append((owner, frame.f_code.co_filename, frame.f_lineno))
             inside_body = generated
