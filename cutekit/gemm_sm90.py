@@ -137,9 +137,8 @@ class _HopperGemm(GemmKernel):
     @property
     def may_spill(self) -> bool:
         """With a whole `c`, ptxas keeps every column's address live from one block of rows to the next."""
-        if (
-            type(self.scales) is BlockScales and self.scales.is_outer_product
-        ):  # A lane then holds a scale for each two of its fresh sums.
+        if type(self.scales) is BlockScales and self.scales.is_outer_product:
+            # A lane then holds a scale for each two of its fresh sums.
             needed = self.accumulator_registers + (self.promoted_columns or 0) // 4 + _SCRATCH_REGISTERS
             if needed > self.register_budgets[1]:
                 return True

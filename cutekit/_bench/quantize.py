@@ -12,6 +12,7 @@ from cutekit._bench.copies import same_bytes
 from cutekit._kernels.gemm.scales import SCALE_BLOCK
 from cutekit._kernels.quantize.formats import ATOM_COLUMNS
 from cutekit.ops._tensors import FP4_TYPE, dtype_name
+from cutekit.ops.quantize._gated import quantize_gated
 
 # Rows, columns, type, granularity and whether to transpose.
 _ONE_PASS = [
@@ -55,6 +56,31 @@ def case(group: str, rows: int, columns: int, dtype: torch.dtype, granularity: s
             OURS: functools.partial(cutekit.quantize, granularity=granularity, transpose=transpose),
             "copy": same_bytes(moved),
         },
+        error=error,
+        tolerance=3e-2,
+    )
+
+
+def gate_case(side: int) -> Case:
+    """The two gradients of SwiGLU, each quantised both ways, as FP8 training needs them."""
+    moved = 10 * side * side
+
+    def error(result: tuple[Tensor, ...], *inputs: Tensor) -> float:
+        gate, up, grad = (x.double() for x in inputs)
+        exact = torch.ops.aten.silu_backward(grad * up, gate), grad * torch.nn.functional.silu(gate)
+        found = (
+            q.float() * scale.repeat_interleave(SCALE_BLOCK, 1)
+            for q, scale in zip(result[::2], result[1::2], strict=True)
+        )
+        return max(map(relative_error, found, (y for x in exact for y in (x, x.T))))
+
+    return Case(
+        "quantize",
+        f"{side}×{side}, the gradients of a gate",
+        flops=0,
+        bytes=moved,
+        make_inputs=lambda: tuple(torch.randn(side, side, dtype=torch.bfloat16, device="cuda") for _ in range(3)),
+        contenders={OURS: functools.partial(quantize_gated, activation="silu"), "copy": same_bytes(moved)},
         error=error,
         tolerance=3e-2,
     )

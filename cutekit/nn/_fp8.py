@@ -92,9 +92,8 @@ def both_ways(x: Tensor, granularity: str, wanted: tuple[bool, bool], dtype: tor
         return quantize(x, granularity, dtype=dtype) if wanted[0] else _NEITHER, _NEITHER
     rows = x.shape[0]
     if rows % ALIGNMENT:  # Rows of zeros let TMA load the transpose, and any number of tokens use the same kernels.
-        plain, transposed = both_ways(
-            torch.nn.functional.pad(x, (0, 0, 0, -rows % ALIGNMENT)), granularity, wanted, dtype
-        )
+        padded = torch.nn.functional.pad(x, (0, 0, 0, -rows % ALIGNMENT))
+        plain, transposed = both_ways(padded, granularity, wanted, dtype)
         if wanted[0]:
             plain = plain[0][:rows], plain[1][:rows] if granularity in ("row", "1x128") else plain[1]
         return plain, (transposed[0][:, :rows], transposed[1])

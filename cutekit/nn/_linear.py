@@ -20,12 +20,8 @@ class Linear(torch.nn.Linear):
     fp8: str | None = None
 
     def forward(self, input: Tensor) -> Tensor:
-        weights = weights_of(self)
-        if (
-            self.fp8 is None
-            and not torch._C._is_any_autocast_enabled()
-            and (out := run_layer(input, weights)) is not None
-        ):
+        weights, is_plain = weights_of(self), self.fp8 is None and not torch._C._is_any_autocast_enabled()
+        if is_plain and (out := run_layer(input, weights)) is not None:
             return out
         weight, scale, bias = weights
         if scale is not None:

@@ -4,6 +4,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint
 from products import error, normal
 
 import cutekit
@@ -94,9 +95,8 @@ def test_an_unknown_recipe_changes_nothing():
 
 
 @slow_on_blackwell
-@pytest.mark.parametrize(
-    "recipe", [pytest.param("tensor", marks=pytest.mark.slow), pytest.param("row", marks=pytest.mark.slow), "block"]
-)
+@pytest.mark.parametrize("recipe", ["block", "tensor", "row"])
+@pytest.mark.sample(3)
 def test_training_in_fp8(device, recipe):
     stock = torch.nn.Linear(128, 144).to(device, torch.bfloat16)
     layer, x, grad = (
@@ -158,3 +158,33 @@ def test_a_gated_mlp_infers_in_fp8(device, recipe):
         assert 1e-2 < error(result, expected) < 9e-2 and "fused" in cutekit.nn.report(model).converted[""]
         assert torch.equal(model(x[:40]), result[:40]) or recipe == "tensor"
         assert torch.equal(model(x.T.contiguous().T), result)  # This takes separate calls.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e8m0fnu], ids=str)
+def test_a_checkpoint_s_gated_mlp_with_partial_blocks_and_any_type_of_scale(device, dtype):
+    model, x = as_checkpoint(FeedForward(144).to(device, torch.bfloat16)), normal(3, 5, 144, device=device)
+    for layer in model.children():
+        layer.weight_scale_inv = torch.nn.Parameter(layer.weight_scale_inv.to(dtype), requires_grad=False)
+    converted(model)
+    fused = [model(x), model(x[0, 0])]
+    assert model(x[:0]).shape == (0, 5, 144)
+    with torch.no_grad():
+        fused.append(model(x))
+        model.w1.register_forward_hook(lambda *_: None)
+        apart = model(x).double()
+    assert all(error(y.detach(), apart if y.dim() > 1 else apart[0, 0]) < 4e-2 for y in fused)
+
+
+@pytest.mark.slow
+@pytest.mark.only("sm90")
+@pytest.mark.parametrize("tokens", [0, 1, 131])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_fp8_training_with_any_number_of_tokens_under_checkpointing(device, tokens, reentrant):
+    stock = FeedForward(136).to(device, torch.bfloat16)
+    model, x = converted(copy.deepcopy(stock), fp8="block"), normal(tokens, 136, device=device).requires_grad_()
+    wide, grad = x.detach().double().requires_grad_(), normal(tokens, 136, device=device)
+    torch.utils.checkpoint.checkpoint(model, x, use_reentrant=reentrant).backward(grad)
+    stock.double()(wide).backward(grad.double())
+    for ours, exact in zip((x, *model.parameters()), (wide, *stock.parameters()), strict=True):
+        assert error(ours.grad, exact.grad) < 0.1 if tokens else not ours.grad.any()

@@ -149,7 +149,7 @@ def test_a_scale_for_each_row_of_both_operands_adds_into_float32(device):
 @pytest.mark.only("sm90")
 @pytest.mark.parametrize("splits", [1, 2])
 @pytest.mark.parametrize("tile", [(128, 128), (128, 80), (256, 64), (128, 160), (64, 128)], ids=str)
-@pytest.mark.sample(3)
+@pytest.mark.sample(10)
 def test_a_product_of_two_scales_keeps_20_bits(device, tile, splits):
     """The sums are small integers, so any error is the scales'. Both lie in any strides, beside NaNs."""
     m, n, blocks = 264, 168, 11
@@ -163,8 +163,22 @@ def test_a_product_of_two_scales_keeps_20_bits(device, tile, splits):
     assert (out / expected - 1).abs().max() < 2**-20
 
 
+@pytest.mark.slow
+@pytest.mark.only("sm90")
+@pytest.mark.parametrize(
+    "options",
+    [{"pingpong": True}, {"cluster": (2, 2)}, {"swap": True}, {"stages": 2}, {"splits": 3, "reduce_in": "cluster"}],
+    ids=str,
+)
+def test_products_of_scales_under_any_config(device, options):
+    a, b = normal(2, 264, 1200, device=device, dtype=E4M3), normal(2, 136, 1200, device=device, dtype=E4M3).mT
+    both = {"scale_a": scales(2, 264, 10, device=device), "scale_b": scales(2, 10, 136, device=device)}
+    check(a, b, **both, bias=normal(136, device=device), config=cutekit.gemm_sm90.Config((128, 64), **options))
+
+
 @pytest.mark.only("sm90")
 @pytest.mark.parametrize("bad", [torch.inf, torch.nan])
+@pytest.mark.sample(2)
 def test_a_scale_that_is_not_finite_spoils_only_its_own_row_or_column(device, bad):
     a, b = operands(136, 136, 256, device, E4M3)
     scale_a, scale_b = scales(136, 2, device=device), scales(2, 136, device=device)

@@ -69,6 +69,18 @@ def test_no_hopper_kernel_spills(size, config):
     assert compile_kernel(kernel(p, config), "sm_90a").stack_bytes == 0
 
 
+@pytest.mark.parametrize("adds", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_weight_gradient_multiplies_its_scales_in_an_mma_and_does_not_spill(adds):
+    a, scale, total = (
+        empty(4096, 8192, dtype=E4M3),
+        empty(64, 4096, dtype=torch.float32),
+        empty(4096, 4096, dtype=torch.float32),
+    )
+    p = describe(Operands(a, a.T, total if adds else None, scale.T, scale, total if adds else None), Options())[0]
+    compiled = compile_kernel(kernel(p, candidates(p, TARGETS[0])[0].config), "sm_90a")
+    assert ".tf32" in compiled.ptx and compiled.stack_bytes == 0
+
+
 @pytest.mark.parametrize("config", _sm90.MENUS[2], ids=str)
 def test_every_hopper_kernel_can_load_operands_that_are_contiguous_along_m_and_n(config):
     loads = kernel(describe(Operands(empty(512, 512).T, empty(512, 512)), Options())[0], config).loads

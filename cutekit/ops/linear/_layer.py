@@ -103,9 +103,8 @@ def _quantized(call: Call, new_tensor: Callable[..., Tensor]) -> list[Tensor]:
 def _joined(operator: Operator, quantizing: Call | None, multiplying: Call) -> Call:
     if quantizing is None:
         return Call(_within(multiplying, operator, _ALPHA_AND_BETA, a="x"), multiplying.new)
-    launches = _within(quantizing, QUANTIZE, (), scale="scale_a") + _within(
-        multiplying, operator, _ALPHA_AND_BETA, a="q"
-    )
+    launches = _within(quantizing, QUANTIZE, (), scale="scale_a")
+    launches += _within(multiplying, operator, _ALPHA_AND_BETA, a="q")
     values, scales = (math.prod(quantizing.new[name].shape) for name in ("q", "scale"))
     both = NewTensor((values + 4 * scales,), (1,), torch.uint8)
     return Call(launches, {"q": both, **multiplying.new}, parts={"scale_a": ("q", values)})
