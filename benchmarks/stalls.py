@@ -49,7 +49,7 @@ def as_checkpoint(model: Any) -> Any:
 
 
 def decoding_step(model: Any, ids: torch.Tensor, with_cudnn: bool = False) -> Callable[[], object]:
-    """cuDNN's attention, which torch prefers, makes a new plan for each length."""
+    """With cuDNN's attention, which torch prefers, the stock step takes several times as long."""
     past = model(ids, logits_to_keep=1).past_key_values
 
     def step() -> None:

@@ -2,7 +2,7 @@
 
 Each sum is then multiplied by its row's scale times its column's. Loading the columns' scales into every lane and
 multiplying them out would take as long as the stage's MMAs. One more MMA, in TF32, gives all the products instead.
-TF32 keeps 11 bits, so each scale is split into a head and a tail, and a product is good to about 21 bits.
+TF32 keeps 11 bits, so each scale is split into a head and a tail, and a product is good to 20 bits.
 """
 
 from collections.abc import Sequence
